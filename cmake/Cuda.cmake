@@ -1,0 +1,40 @@
+# Decides whether the CUDA path is built (SHARDWRIGHT_WITH_CUDA) and defines shardwright_cuda,
+# which carries what its host code needs.
+
+set(SHARDWRIGHT_CUDA AUTO CACHE STRING "Build the CUDA path: AUTO, ON or OFF")
+set(SHARDWRIGHT_WITH_CUDA OFF)
+if(SHARDWRIGHT_CUDA STREQUAL "OFF")
+  return()
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT (Libtorch_HAS_CUDA AND CMAKE_CUDA_COMPILER))
+  if(SHARDWRIGHT_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "SHARDWRIGHT_CUDA=ON needs a CUDA build of torch and nvcc on the PATH.")
+  endif()
+  message(STATUS "Building for CPU only: the CUDA path needs a CUDA build of torch and nvcc")
+  return()
+endif()
+
+# Ampere and Hopper as machine code; newer cards compile Hopper's PTX.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90")
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+set(CMAKE_CUDA_STANDARD 17)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+
+# ProcessGroupNCCL's layout depends on nccl.h, so torch's own copy comes before the system's.
+find_path(SHARDWRIGHT_NCCL_INCLUDE_DIR nccl.h REQUIRED
+  HINTS "${SHARDWRIGHT_TORCH_ROOT}/../nvidia/nccl/include"
+        "${SHARDWRIGHT_TORCH_ROOT}/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/include"
+        ${CUDAToolkit_INCLUDE_DIRS})
+
+add_library(shardwright_cuda INTERFACE)
+target_include_directories(shardwright_cuda SYSTEM INTERFACE
+  "${SHARDWRIGHT_NCCL_INCLUDE_DIR}" ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(shardwright_cuda INTERFACE
+  "${Libtorch_LIBRARY_DIR}/libtorch_cuda.so" "${Libtorch_LIBRARY_DIR}/libc10_cuda.so" CUDA::cudart)
+set(SHARDWRIGHT_WITH_CUDA ON)

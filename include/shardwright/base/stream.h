@@ -1,0 +1,45 @@
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+#include <c10/core/StreamGuard.h>
+
+#include <optional>
+
+namespace shardwright {
+
+class Stream;
+
+/// A point in a stream's work. On CPU, where work is done when its call returns, it is empty.
+class Event {
+ public:
+  /// Blocks the host until the device has reached the point.
+  void synchronize() const;
+
+ private:
+  friend class Stream;
+  std::optional<c10::Event> event_;
+};
+
+/// A queue of device work, for any kind of device. On CPU every operation does nothing.
+class Stream {
+ public:
+  static Stream current(c10::Device device);
+  /// A high-priority stream for work that should overlap with compute.
+  static Stream side(c10::Device device);
+
+  /// Whether work runs after the call that queued it has returned.
+  bool is_asynchronous() const { return stream_.has_value(); }
+
+  Event record() const;
+  /// Later work on this stream waits for `event`. The host does not.
+  void wait(const Event& event) const;
+  void wait(const Stream& other) const { wait(other.record()); }
+  /// Makes this the current stream while the result lives.
+  [[nodiscard]] c10::OptionalStreamGuard use() const { return c10::OptionalStreamGuard(stream_); }
+
+ private:
+  std::optional<c10::Stream> stream_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+class Watchdog;
+
+/// Messages in flight. Their tensors must stay untouched until wait() has returned.
+class [[nodiscard]] Pending {
+ public:
+  /// On CPU, blocks until the messages are through. On a device, makes the current stream wait.
+  /// Throws CommError if a rank has gone, has diverged, or misses the deadline.
+  void wait();
+
+ private:
+  friend class Group;
+  std::vector<c10::intrusive_ptr<c10d::Work>> works_;
+  std::shared_ptr<Watchdog> watchdog_;
+  std::string label_;
+};
+
+/// What an operation is, for error messages. On Gloo, point-to-point messages meet only those
+/// with the same label, so ranks that diverge can never mix their bytes.
+using Label = std::string;
+
+/// One end of a point-to-point message. `peer` is a rank in the group.
+struct Message {
+  int peer = 0;
+  at::Tensor tensor;
+};
+
+/// Some ranks and the c10d back end that joins them. A cheap value: copies share the back end.
+///
+/// Every member must make the same calls in the same order, from one thread at a time. Tensors
+/// are contiguous. The default group is this rank alone, and has no back end.
+class Group {
+ public:
+  Group() = default;
+  Group(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Watchdog> watchdog = nullptr);
+
+  int rank() const { return backend_ ? backend_->getRank() : 0; }
+  int size() const { return backend_ ? backend_->getSize() : 1; }
+  /// Null for the default group.
+  const c10::intrusive_ptr<c10d::Backend>& backend() const { return backend_; }
+  bool is_gloo() const;
+
+  /// Messages between two ranks are matched in order.
+  Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
+                   const Label& label) const;
+  /// outputs[i] becomes every rank's inputs[i], end to end. An input may lie in its output.
+  Pending all_gather(std::vector<at::Tensor> outputs, std::vector<at::Tensor> inputs,
+                     const Label& label) const;
+  /// outputs[i] becomes this rank's equal part of the sum of every rank's inputs[i].
+  Pending reduce_scatter(std::vector<at::Tensor> outputs, std::vector<at::Tensor> inputs,
+                         const Label& label) const;
+  Pending all_reduce(const at::Tensor& tensor, const Label& label,
+                     c10d::ReduceOp::RedOpType op = c10d::ReduceOp::SUM) const;
+
+  /// These block, and need a group that carries CPU tensors, such as a mesh's host group. An
+  /// object is any bytes, of any size on each rank.
+  void barrier(const Label& label = "barrier") const;
+  /// Every rank's object on `root`, in rank order; nothing on the others.
+  std::vector<std::string> gather_object(const std::string& object, int root = 0,
+                                         const Label& label = "gather_object") const;
+  std::vector<std::string> all_gather_object(const std::string& object,
+                                             const Label& label = "all_gather_object") const;
+  std::string broadcast_object(std::string object, int root = 0,
+                               const Label& label = "broadcast_object") const;
+
+ private:
+  template <typename Post>
+  Pending start(const Label& label, Post post) const;
+
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  std::shared_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,61 @@
+#include "base/random.h"
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+namespace shardwright {
+namespace {
+
+constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+
+/// SplitMix64's output function.
+uint64_t scramble(uint64_t value) {
+  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
+  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
+  return value ^ (value >> 31);
+}
+
+/// The Box-Muller transform of the two halves of `bits`.
+float to_normal(uint64_t bits) {
+  const float radius = (static_cast<float>(bits >> 32) + 0.5F) * 0x1p-32F;
+  const float turn = static_cast<float>(bits & 0xffffffff) * 0x1p-32F;
+  return std::sqrt(-2 * std::log(radius)) * std::cos(2 * std::numbers::pi_v<float> * turn);
+}
+
+}  // namespace
+
+RandomField::RandomField(uint64_t seed, std::string_view purpose, uint64_t round)
+    : key_(scramble(seed + kGoldenRatio)) {
+  for (const char letter : purpose) key_ = scramble(key_ + static_cast<unsigned char>(letter));
+  key_ = scramble(key_ + round * kGoldenRatio);
+}
+
+uint64_t RandomField::bits(uint64_t index) const {
+  return scramble(scramble((index + 1) * kGoldenRatio) ^ key_);
+}
+
+std::vector<int64_t> RandomField::permutation(int64_t count) const {
+  std::vector<int64_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  for (int64_t last = count - 1; last > 0; --last) {
+    std::swap(order[last], order[bits(last) % (last + 1)]);
+  }
+  return order;
+}
+
+void RandomField::fill_normal(const at::Tensor& into, int64_t first_index, double deviation) const {
+  const at::Tensor values = at::empty(into.sizes(), at::kFloat);
+  float* data = values.data_ptr<float>();
+  at::parallel_for(0, values.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      data[i] = static_cast<float>(deviation) * to_normal(bits(first_index + i));
+    }
+  });
+  into.copy_(values);
+}
+
+}  // namespace shardwright
