@@ -7,10 +7,8 @@ target_include_directories(shardwright_flags INTERFACE
 target_compile_definitions(shardwright_flags INTERFACE FMT_HEADER_ONLY)
 target_compile_options(shardwright_flags INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-Wall;-Wextra;-Wno-missing-field-initializers>"
-  # at::parallel_for is an OpenMP region in the caller's code; it runs on torch's own libgomp.
-  "$<$<COMPILE_LANGUAGE:CXX>:-fopenmp;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>")
-target_link_options(shardwright_flags INTERFACE -fopenmp)
 target_link_libraries(shardwright_flags INTERFACE
   shardwright::torch nlohmann_json::nlohmann_json Threads::Threads)
 

@@ -1,2 +1,2 @@
 shardwright_layer(base
-  SOURCES error.cpp file_system.cpp log.cpp random.cpp safetensors.cpp stream.cpp)
+  SOURCES error.cpp file_system.cpp log.cpp parallel.cpp random.cpp safetensors.cpp stream.cpp)

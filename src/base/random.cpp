@@ -1,11 +1,12 @@
 #include "base/random.h"
 
 #include <ATen/ATen.h>
-#include <ATen/Parallel.h>
 
 #include <cmath>
 #include <numbers>
 #include <numeric>
+
+#include "base/parallel.h"
 
 namespace shardwright {
 namespace {
@@ -50,7 +51,7 @@ std::vector<int64_t> RandomField::permutation(int64_t count) const {
 void RandomField::fill_normal(const at::Tensor& into, int64_t first_index, double deviation) const {
   const at::Tensor values = at::empty(into.sizes(), at::kFloat);
   float* data = values.data_ptr<float>();
-  at::parallel_for(0, values.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
+  parallel_for(values.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       data[i] = static_cast<float>(deviation) * to_normal(bits(first_index + i));
     }
