@@ -1,0 +1,89 @@
+#include "ops/attention.h"
+
+#include <ATen/ATen.h>
+
+#include <limits>
+#include <numeric>
+
+#include "base/check.h"
+#include "ops/expect_tensor.h"
+
+namespace shardwright::ops {
+namespace {
+
+at::Tensor window_mask(int64_t length, int64_t window, at::Device device) {
+  return at::ones({length, length}, at::device(device).dtype(at::kBool)).tril_().triu_(1 - window);
+}
+
+/// Attention inside documents that all have this length.
+at::Tensor attend(const at::Tensor& q, at::Tensor k, at::Tensor v, int64_t length, int64_t window) {
+  // Off the CPU, grouped fp32 heads would send ATen to the kernel that stores every score.
+  if (const int64_t group = q.size(1) / k.size(1); group > 1 && !q.is_cpu()) {
+    k = k.repeat_interleave(group, 1);
+    v = v.repeat_interleave(group, 1);
+  }
+  std::optional<at::Tensor> mask;
+  if (window > 0 && window < length) mask = window_mask(length, window, q.device());
+  return as_tokens(at::scaled_dot_product_attention(
+      as_batch(q, length), as_batch(k, length), as_batch(v, length), mask, /*dropout_p=*/0,
+      /*is_causal=*/!mask, /*scale=*/std::nullopt, /*enable_gqa=*/q.size(1) != k.size(1)));
+}
+
+void check_arguments(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                     const Documents& documents) {
+  if (q.dim() != 3 || k.dim() != 3 || k.size(1) == 0 || q.size(1) % k.size(1) != 0) {
+    fail(
+        "attention: q and k must be [tokens, heads, head_dim], with k's heads dividing q's, but "
+        "are {} and {}",
+        q.sizes(), k.sizes());
+  }
+  expect_tensor("attention: k", k, {q.size(0), k.size(1), q.size(2)}, q.options());
+  expect_tensor("attention: v", v, k.sizes(), q.options());
+  expect_tensor("attention: the documents' offsets", documents.offsets,
+                {std::ssize(documents.lengths) + 1}, q.options().dtype(at::kInt));
+  if (const int64_t tokens = c10::sum_integers(documents.lengths); tokens != q.size(0)) {
+    fail("attention: the documents have {} tokens, but q has {}", tokens, q.size(0));
+  }
+}
+
+}  // namespace
+
+Documents::Documents(std::vector<int64_t> document_lengths, at::Device device)
+    : lengths(std::move(document_lengths)) {
+  if (std::ranges::any_of(lengths, [](int64_t length) { return length <= 0; }) ||
+      c10::sum_integers(lengths) > std::numeric_limits<int32_t>::max()) {
+    fail("documents must have a token each and under 2^31 in all, but have {}", lengths);
+  }
+  // Only a copy from pinned memory leaves the host free; the allocator keeps it until it is done.
+  const at::Tensor on_host =
+      at::empty({std::ssize(lengths) + 1}, at::dtype(at::kInt).pinned_memory(device.is_cuda()));
+  auto* starts = on_host.mutable_data_ptr<int32_t>();
+  starts[0] = 0;
+  std::partial_sum(lengths.begin(), lengths.end(), starts + 1);
+  offsets = on_host.to(device, at::kInt, /*non_blocking=*/device.is_cuda());
+}
+
+at::Tensor reference_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                               const Documents& documents, int64_t window) {
+  const std::vector<int64_t>& lengths = documents.lengths;
+  if (equally_long(documents)) return attend(q, k, v, lengths.front(), window);
+
+  std::vector<at::Tensor> parts = q.split_with_sizes(lengths);
+  const std::vector<at::Tensor> keys = k.split_with_sizes(lengths);
+  const std::vector<at::Tensor> values = v.split_with_sizes(lengths);
+  for (size_t index = 0; index < parts.size(); ++index) {
+    parts[index] = attend(parts[index], keys[index], values[index], lengths[index], window);
+  }
+  return at::cat(parts);
+}
+
+at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                     const Documents& documents, int64_t window) {
+  check_arguments(q, k, v, documents);
+  // With no tokens, the weights before all three must still get their zero gradients.
+  if (documents.lengths.empty()) return q + (k + v).sum();
+  const bool narrows = window > 0 && window < std::ranges::max(documents.lengths);
+  return fastest_attention(q, k, v, documents, narrows ? window : 0);
+}
+
+}  // namespace shardwright::ops
