@@ -1,0 +1,54 @@
+"""Fits samples to the sequence length, and counts every one that it changes or drops."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwright.data.encoder import Sample
+from shardwright.data.options import Overlong
+from shardwright.data.token_file import NO_TARGET, Tokens
+
+
+@dataclass
+class LengthFitter:
+    max_length: int
+    overlong: Overlong | None
+    cut: int = 0
+    split: int = 0
+    dropped_too_long: int = 0
+    dropped_no_target: int = 0
+
+    def fit(self, sample: Sample) -> Iterator[tuple[Tokens, Tokens]]:
+        """The tokens and labels of each row that the sample becomes."""
+        for start in self._starts(sample):
+            piece = slice(start, start + self.max_length)
+            if _has_target(sample.labels[piece]):
+                yield sample.tokens[piece], sample.labels[piece]
+
+    def _starts(self, sample: Sample) -> range:
+        length = len(sample.tokens)
+        if not _has_target(sample.labels):
+            self.dropped_no_target += 1
+            return range(0)
+        if length <= self.max_length:
+            return range(1)
+        policy = self.overlong or ("split" if sample.is_document else "truncate")
+        if policy == "error":
+            raise sample.place.error(
+                f"the row has {length} tokens, but --seq-len is {self.max_length}. "
+                "Raise --seq-len, or choose --overlong truncate, drop or split."
+            )
+        if policy == "split":
+            self.split += 1
+            # A piece's first token is no target, so it repeats the last of the piece before.
+            return range(0, length - 1, self.max_length - 1)
+        if policy == "truncate" and _has_target(sample.labels[: self.max_length]):
+            self.cut += 1
+            return range(1)
+        self.dropped_too_long += 1
+        return range(0)
+
+
+def _has_target(labels: Tokens) -> bool:
+    return bool(np.any(labels[1:] != NO_TARGET))
