@@ -21,6 +21,7 @@ class ChatRenderer:
         self._train_on = train_on
         added = tokenizer.added_tokens_decoder
         self._special_tokens = {t.content: i for i, t in added.items() if t.special}
+        self._warnings: set[str] = set()
         self._templates: dict[str, Template] = {}
         self._delimiters = lru_cache(maxsize=64)(self._learn_delimiters)
 
@@ -32,6 +33,7 @@ class ChatRenderer:
         template.check_roles(chat)
         text = template.render(chat)
         self._check_plain_tokenization(template, chat, text)
+        self._warn_of_lost_prompts(chat, text)
         try:
             turns = self._targets_of_each_turn(template, chat, text)
         except UnsureError as reason:
@@ -62,6 +64,17 @@ class ChatRenderer:
                 '(sanitize_control_tokens). Remove the token, or give the row as "input_ids".'
             )
 
+    def _warn_of_lost_prompts(self, chat: Chat, text: str) -> None:
+        """Some of Mistral's templates drop the system prompt of a chat that ends in an answer."""
+        for message in chat.messages:
+            if message["role"] in ("system", "user") and message["content"].strip() not in text:
+                self._warn(f"leaves out or rewrites a {message['role']} message")
+
+    def _warn(self, fault: str) -> None:
+        if fault not in self._warnings:
+            self._warnings.add(fault)
+            note(f"Warning: the chat template {fault}. --chat-template gives another.")
+
     def _targets_of_each_turn(self, template: Template, chat: Chat, text: str) -> list[list[Span]]:
         arguments = json.dumps(chat.template_arguments)
         tools = any(m["role"] == "tool" or m.get("tool_calls") for m in chat.messages)
@@ -82,7 +95,7 @@ class ChatRenderer:
         delimiters = prober.learn(tools=tools)
         self.stop_ids.update(self._special_tokens[end] for end in delimiters.ends)
         if delimiters.drops_tool_calls:
-            note('Warning: the chat template does not render "tool_calls", so none are learnt.')
+            self._warn('does not render "tool_calls", so none are learnt')
         return delimiters
 
     def _marked_turns(self, template: Template, chat: Chat, text: str) -> list[list[Span]]:

@@ -46,6 +46,7 @@ class Encoder:
     def __init__(self, options: DataOptions, template: str | None) -> None:
         self._options = options
         self._template = template
+        self._tokenizer: Tokenizer = None
         self._chats: ChatRenderer | None = None
 
     @property
@@ -65,23 +66,24 @@ class Encoder:
                 batch, size = [], 0
         yield from self._encode_batch(batch)
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._options.model_dir)
+    def _load_tokenizer(self) -> None:
+        if self._tokenizer is None:
+            self._tokenizer = load_tokenizer(self._options.model_dir)
 
     @cached_property
-    def _eos_id(self) -> int | None:
-        return None if (eos := self._tokenizer.eos_token_id) is None else int(eos)
+    def _eos_id(self) -> int:
+        if self._tokenizer.eos_token_id is None:
+            raise InputError(
+                'The tokenizer has no token to end a text with. Set "eos_token" in '
+                f"{self._options.model_dir / 'tokenizer_config.json'}."
+            )
+        return int(self._tokenizer.eos_token_id)
 
     def _make_ready(self, row: Row) -> _Ready:
         if isinstance(row, Ids):
             return row
+        self._load_tokenizer()
         ready = self._render(row) if isinstance(row, Chat) else row
-        if isinstance(ready, Text) and self._eos_id is None:
-            raise InputError(
-                'the tokenizer has no token to end a text with. Set "eos_token" in '
-                f"{self._options.model_dir / 'tokenizer_config.json'}."
-            )
         _check_unicode(ready.text)
         return ready
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _MASK_KEYS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
-_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object"}
+_TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 @dataclass(frozen=True)
