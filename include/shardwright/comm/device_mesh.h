@@ -18,6 +18,10 @@ struct MeshDim {
 inline const std::string kReplicaDim = "replicas";
 inline const std::string kShardDim = "shards";
 
+/// `dims` with any -1 worked out. Throws InputError, listing what would fit, unless they multiply
+/// to `ranks`.
+std::vector<MeshDim> fit_mesh(std::vector<MeshDim> dims, int ranks);
+
 /// All ranks of a job as a grid, with the last dimension over neighbouring ranks.
 ///
 /// A cheap value: copies share the groups, which the mesh makes at their first use and owns. Every
@@ -27,7 +31,6 @@ class DeviceMesh {
  public:
   using Dims = std::vector<std::string>;
 
-  /// Throws InputError, listing what would fit, if `dims` do not multiply to the world's size.
   explicit DeviceMesh(World world, std::vector<MeshDim> dims = {{kShardDim}});
 
   const World& world() const;

@@ -49,6 +49,8 @@ class Group {
   /// Null for the default group.
   const c10::intrusive_ptr<c10d::Backend>& backend() const { return backend_; }
   bool is_gloo() const;
+  /// Null unless the group belongs to a mesh.
+  Watchdog* watchdog() const { return watchdog_.get(); }
 
   /// Messages between two ranks are matched in order.
   Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
@@ -65,6 +67,8 @@ class Group {
   /// These block, and need a group that carries CPU tensors, such as a mesh's host group. An
   /// object is any bytes, of any size on each rank.
   void barrier(const Label& label = "barrier") const;
+  /// Replaces each element of an integer tensor by its bitwise OR over all ranks.
+  void bitwise_or(const at::Tensor& bits, const Label& label) const;
   /// Every rank's object on `root`, in rank order; nothing on the others.
   std::vector<std::string> gather_object(const std::string& object, int root = 0,
                                          const Label& label = "gather_object") const;

@@ -1,0 +1,28 @@
+#define USE_C10D_NCCL
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "base/check.h"
+#include "comm/backends.h"
+
+namespace shardwright {
+
+c10::intrusive_ptr<c10d::Backend> make_device_backend(const World& members) {
+  if (!members.device.is_cuda()) {
+    fail<InputError>("no back end is built in for {}: pass process groups of your own",
+                     members.device.str());
+  }
+  // High priority, so that a collective's kernel gets onto a GPU that compute keeps full.
+  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  options->timeout = members.timeout;
+  auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(members.store, members.rank,
+                                                             members.size, std::move(options));
+  // Connecting now keeps a failure at start-up, and coalesced calls need a live communicator.
+  backend->eagerConnectSingleDevice(members.device);
+  return backend;
+}
+
+std::string device_backend_version() {
+  return fmt::format("nccl {}.{}.{}", NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
+}
+
+}  // namespace shardwright

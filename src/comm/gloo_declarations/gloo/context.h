@@ -1,0 +1,34 @@
+#pragma once
+
+// ProcessGroupGloo.hpp includes Gloo's headers, which torch does not ship. This folder declares the
+// little that it needs to parse. No Gloo object is made or called through these declarations.
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+namespace gloo {
+
+class Context {
+ public:
+  void setTimeout(std::chrono::milliseconds timeout);  // NOLINT(readability-identifier-naming)
+};
+
+namespace transport {
+class Device;
+class UnboundBuffer {};
+}  // namespace transport
+
+namespace rendezvous {
+class Store {
+ public:
+  virtual ~Store();
+  virtual void set(const std::string& key, const std::vector<char>& value) = 0;
+  virtual std::vector<char> get(const std::string& key) = 0;
+  virtual void wait(const std::vector<std::string>& keys) = 0;
+  virtual void wait(const std::vector<std::string>& keys,
+                    const std::chrono::milliseconds& timeout) = 0;
+};
+}  // namespace rendezvous
+
+}  // namespace gloo

@@ -1,0 +1,3 @@
+add_library(shardwright_rank_test_main STATIC ranks_main.cpp)
+shardwright_use_flags(shardwright_rank_test_main)
+target_link_libraries(shardwright_rank_test_main PUBLIC shardwright_comm GTest::gtest)
