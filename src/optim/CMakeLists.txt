@@ -1,6 +1,7 @@
 shardwright_layer(optim
-  USES base
-  SOURCES adamw_update.cpp adamw_update_cpu.cpp adamw_update_reference.cpp
+  USES shard
+  SOURCES adamw.cpp gradient_norm.cpp schedule.cpp
+          adamw_update.cpp adamw_update_cpu.cpp adamw_update_reference.cpp
           adamw_update_no_cuda.cpp)
 
 # GCC vectorises these loops only at -O3. Without fused multiply-adds, every processor and vector

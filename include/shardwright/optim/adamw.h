@@ -1,0 +1,47 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "shardwright/optim/adamw_update.h"
+#include "shardwright/shard/engine.h"
+
+namespace shardwright {
+
+struct ParameterGroup {
+  std::vector<ShardedParameter*> parameters;
+  AdamWSettings settings;
+};
+
+/// torch.optim.AdamW over an engine's shards, with clipping, in one pass. The engine must outlive
+/// it.
+class AdamW {
+ public:
+  struct State {
+    at::Tensor exp_avg;  ///< shaped as the shard; a unit's lie in one flat allocation
+    at::Tensor exp_avg_sq;
+    at::Tensor step;  ///< int64 scalar beside them: the updates that this parameter has had
+  };
+
+  AdamW(Engine& engine, std::vector<ParameterGroup> groups);
+  /// One group of all parameters that require a gradient.
+  AdamW(Engine& engine, const AdamWSettings& settings);
+
+  /// Their settings may change between steps.
+  std::vector<ParameterGroup>& groups() { return groups_; }
+  /// Null for a parameter that is in no group.
+  const State* state(const ShardedParameter& parameter) const;
+
+  /// Updates each parameter that has a gradient, clipped to a global norm of `max_norm` (0 is off).
+  /// Returns the norm before clipping. If that is not finite, no rank changes anything. Every rank
+  /// calls it; the host does not wait for the device.
+  at::Tensor step(double max_norm = 0);
+
+ private:
+  void allocate_states(const std::vector<const ShardedParameter*>& neighbours);
+
+  Engine& engine_;
+  std::vector<ParameterGroup> groups_;
+  std::unordered_map<const ShardedParameter*, State> states_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+#include "shardwright/base/rows.h"
+
+namespace shardwright {
+
+struct ParameterSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  at::ScalarType dtype = at::kFloat;  ///< of the shard, and of its gradient
+  bool requires_grad = true;
+};
+
+/// One parameter, cut by rows over a group. Its unit owns it.
+///
+/// Note [The full tensor keeps its identity]
+/// Autograd holds the full tensor, and views of it, from forward until backward. So the tensor is
+/// never replaced: it has a storage of its own, which is pointed at a buffer while the unit is
+/// gathered. In between, any read of that storage throws.
+class ShardedParameter {
+ public:
+  /// `padded_shard` is the 1-D memory for ceil(rows / ranks) rows.
+  ShardedParameter(ParameterSpec spec, at::Tensor padded_shard, int rank, int ranks,
+                   const at::TensorOptions& compute);
+  ShardedParameter(const ShardedParameter&) = delete;
+  ShardedParameter& operator=(const ShardedParameter&) = delete;
+  ~ShardedParameter();
+
+  const std::string& name() const { return name_; }
+  at::IntArrayRef shape() const { return full_.sizes(); }
+  /// The rows that this rank owns.
+  RowRange rows() const { return rows_; }
+  /// Those rows of the master weights. A scalar's shard has shape (1,) or (0,).
+  const at::Tensor& shard() const { return shard_; }
+  const at::Tensor& padded_shard() const { return padded_shard_; }
+  /// What the model computes with: an autograd leaf in the compute dtype.
+  const at::Tensor& full() const { return full_; }
+
+  /// Set it on every rank alike, outside forward and backward.
+  void set_requires_grad(bool on) { full_.set_requires_grad(on); }
+  bool requires_grad() const { return full_.requires_grad(); }
+
+  /// The reduced gradient of the shard. Undefined, on every rank, if no rank has had a gradient
+  /// since it was cleared.
+  at::Tensor gradient() const { return has_gradient_ ? gradient_ : at::Tensor(); }
+  void clear_gradient() { has_gradient_ = false; }
+
+  /// Takes this rank's rows from `tensor`, frees its data, and makes it the full tensor.
+  void adopt(at::Tensor tensor);
+
+ private:
+  friend class GatherPlan;
+  friend class GradientBucket;
+
+  void bind(void* data);
+  void release();
+
+  std::string name_;
+  RowRange rows_;
+  at::Tensor padded_shard_;
+  at::Tensor shard_;
+  at::Tensor full_;
+  at::Tensor gradient_;
+  bool has_gradient_ = false;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "shardwright/shard/options.h"
+#include "shardwright/shard/parameter.h"
+
+namespace shardwright {
+
+struct ShardContext;
+class GatherPlan;
+class GradientBucket;
+
+/// Parameters that are gathered together, and whose gradients are reduced together. Its engine
+/// owns it. Its shards lie in one flat allocation for each dtype.
+class Unit {
+ public:
+  Unit(std::string name, const std::vector<ParameterSpec>& specs, const ShardOptions& options,
+       ShardContext& context);
+  Unit(const Unit&) = delete;
+  Unit& operator=(const Unit&) = delete;
+  ~Unit();
+
+  const std::string& name() const { return name_; }
+  std::deque<ShardedParameter>& parameters() { return parameters_; }
+  const ShardOptions& options() const { return options_; }
+  /// Whether the full parameters hold memory, or are on their way.
+  bool is_gathered() const;
+
+  /// Set these on every rank alike, outside forward and backward.
+  void set_reshard_after_forward(bool on) { options_.reshard_after_forward = on; }
+  void set_gradient_scale(double scale) { options_.gradient_scale = scale; }
+  BackwardSettings& backward_settings() { return backward_; }
+
+  /// Declares that this unit's code also uses parameters of `owner`, such as a tied weight.
+  void borrow_from(Unit& owner);
+
+  /// Called with true when the unit's forward or backward starts, and with false when it ends.
+  void set_observer(std::function<void(bool in_use)> observer) { observer_ = std::move(observer); }
+
+ private:
+  friend class Scheduler;
+
+  void pin();
+  void unpin();
+  /// Makes gradient buckets for the parameters that require a gradient and have none; returns them.
+  std::vector<ShardedParameter*> bucket_new_trainables();
+
+  std::string name_;
+  ShardOptions options_;
+  BackwardSettings backward_;
+  ShardContext& context_;
+  std::deque<ShardedParameter> parameters_;
+  std::unique_ptr<GatherPlan> gather_;
+  std::vector<std::unique_ptr<GradientBucket>> buckets_;
+  std::vector<bool> in_a_bucket_;
+  std::vector<Unit*> lenders_;
+  std::function<void(bool)> observer_;
+  int pins_ = 0;
+  /// The forward pass that may use what is gathered now.
+  int64_t fresh_in_pass_ = 0;
+};
+
+}  // namespace shardwright

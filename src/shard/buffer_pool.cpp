@@ -1,0 +1,37 @@
+#include "shard/buffer_pool.h"
+
+#include <ATen/ATen.h>
+
+namespace shardwright {
+namespace {
+
+constexpr int kNanByte = 0xff;  // all ones is a NaN in every floating dtype
+
+}  // namespace
+
+at::Tensor BufferPool::take(int64_t bytes) {
+  if (bytes == 0) return {};
+  // A much larger buffer is left alone: its own user would otherwise allocate a second one.
+  const auto fit = free_.lower_bound(bytes);
+  if (fit != free_.end() && fit->first <= 2 * bytes) return std::move(free_.extract(fit).mapped());
+
+  at::Tensor buffer = at::empty({bytes}, at::device(device_).dtype(at::kByte));
+  total_bytes_ += bytes;
+  return poison_ ? buffer.fill_(kNanByte) : buffer;
+}
+
+void BufferPool::give_back(at::Tensor& buffer) {
+  if (!buffer.defined()) return;
+  if (poison_) buffer.fill_(kNanByte);
+  const int64_t bytes = buffer.numel();
+  free_.emplace(bytes, std::exchange(buffer, {}));
+}
+
+at::Tensor Carver::take(int64_t rows, int64_t columns, at::ScalarType dtype) {
+  const int64_t size = rows * columns * static_cast<int64_t>(c10::elementSize(dtype));
+  const int64_t start = std::exchange(bytes_, bytes_ + aligned_bytes(size));
+  if (!buffer_.defined()) return {};
+  return buffer_.narrow(0, start, size).view(dtype).view({rows, columns});
+}
+
+}  // namespace shardwright

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+
+namespace shardwright {
+
+/// Rounds a count of bytes up to where the next tensor may start.
+constexpr int64_t aligned_bytes(int64_t bytes) {
+  return (bytes + 127) / 128 * 128;
+}
+
+/// Byte buffers that are used again and never freed, so that memory is fixed after the first steps.
+///
+/// Note [Buffers and streams]
+/// Buffers are taken and given back on the compute stream. Side work starts by waiting for that
+/// stream, and is joined to it before its buffers go back. So no buffer needs record_stream().
+class BufferPool {
+ public:
+  explicit BufferPool(c10::Device device) : device_(device) {}
+
+  /// At least `bytes` bytes; undefined for none.
+  at::Tensor take(int64_t bytes);
+  /// Leaves `buffer` undefined.
+  void give_back(at::Tensor& buffer);
+
+  void poison() { poison_ = true; }
+  int64_t total_bytes() const { return total_bytes_; }
+
+ private:
+  c10::Device device_;
+  std::multimap<int64_t, at::Tensor> free_;
+  int64_t total_bytes_ = 0;
+  bool poison_ = false;
+};
+
+/// Hands out the successive parts of a byte buffer.
+class Carver {
+ public:
+  /// With an undefined buffer it only measures, and its parts are undefined.
+  explicit Carver(at::Tensor buffer = {}) : buffer_(std::move(buffer)) {}
+
+  at::Tensor take(int64_t rows, int64_t columns, at::ScalarType dtype);
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  at::Tensor buffer_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace shardwright

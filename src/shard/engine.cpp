@@ -1,0 +1,102 @@
+#include "shardwright/shard/engine.h"
+
+#include <ATen/ATen.h>
+
+#include "shard/scheduler.h"
+
+namespace shardwright {
+
+ShardGroups ShardGroups::of(const DeviceMesh& mesh) {
+  return {mesh.device(), mesh.shard_group(), mesh.replica_group(), mesh.host_group()};
+}
+
+Call::Call(std::shared_ptr<Scheduler> scheduler) : scheduler_(std::move(scheduler)) {}
+
+Call::~Call() {
+  for (; !records_.empty(); records_.pop_back()) scheduler_->abandon(*records_.back());
+}
+
+void Call::finish(at::TensorList outputs) {
+  while (!records_.empty()) {
+    const std::shared_ptr<CallRecord> record = std::move(records_.back());
+    records_.pop_back();
+    scheduler_->leave(record, outputs);
+  }
+}
+
+Engine::Engine(ShardGroups groups) : scheduler_(std::make_shared<Scheduler>(std::move(groups))) {}
+
+const ShardGroups& Engine::groups() const {
+  return scheduler_->context.groups;
+}
+
+Unit& Engine::add_unit(std::string name, const std::vector<ParameterSpec>& specs,
+                       const ShardOptions& options) {
+  return scheduler_->units.emplace_back(std::move(name), specs, options, scheduler_->context);
+}
+
+std::vector<Unit*> Engine::units() const {
+  std::vector<Unit*> all;
+  for (Unit& unit : scheduler_->units) all.push_back(&unit);
+  return all;
+}
+
+std::vector<ShardedParameter*> Engine::parameters() const {
+  std::vector<ShardedParameter*> all;
+  for (Unit& unit : scheduler_->units) {
+    for (ShardedParameter& parameter : unit.parameters()) all.push_back(&parameter);
+  }
+  return all;
+}
+
+Call Engine::enter(Unit& unit) {
+  Call call(scheduler_);
+  scheduler_->enter(unit, call.records_);
+  return call;
+}
+
+void Engine::unshard(Unit& unit, bool wait) {
+  scheduler_->unshard(unit, wait);
+}
+
+void Engine::reshard(Unit& unit) {
+  scheduler_->reshard(unit);
+}
+
+void Engine::reshard() {
+  for (Unit& unit : scheduler_->units) reshard(unit);
+}
+
+void Engine::set_backward_settings(const BackwardSettings& settings) {
+  for (Unit& unit : scheduler_->units) unit.backward_settings() = settings;
+}
+
+void Engine::zero_grad() {
+  scheduler_->zero_grad();
+}
+
+at::Tensor Engine::gather_weight(const ShardedParameter& parameter) const {
+  const PlainTensorScope plain;
+  const at::Tensor shard = parameter.padded_shard().to(groups().device);
+  const at::Tensor padded = at::empty({shard.numel() * groups().shards.size()}, shard.options());
+  groups().shards.all_gather({padded}, {shard}, "gather " + parameter.name()).wait();
+  return padded.narrow(0, 0, parameter.full().numel()).view(parameter.shape());
+}
+
+void Engine::on_backward_end(std::function<void()> callback) {
+  scheduler_->on_backward_end = std::move(callback);
+}
+
+void Engine::set_tracer(std::function<void(const Label&)> tracer) {
+  scheduler_->context.tracer = std::move(tracer);
+}
+
+void Engine::poison_released_buffers() {
+  scheduler_->context.pool.poison();
+}
+
+int64_t Engine::buffer_bytes() const {
+  return scheduler_->context.pool.total_bytes();
+}
+
+}  // namespace shardwright

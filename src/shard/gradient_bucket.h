@@ -1,0 +1,62 @@
+#pragma once
+
+#include "shard/reduce_plan.h"
+
+namespace shardwright {
+
+/// The gradients of a unit's trainable parameters of one dtype, from autograd's full tensors to the
+/// flat accumulator whose views are the shards' gradients. The gaps between views hold junk.
+///
+/// Note [Local data never decides a message]
+/// A parameter with no gradient on this rank sends zeros. Whether it had one on any rank is agreed
+/// at the end of backward.
+class GradientBucket {
+ public:
+  GradientBucket(Unit& unit, std::vector<ShardedParameter*> parameters, ShardContext& context);
+
+  size_t size() const { return parameters_.size(); }
+
+  /// Keeps this backward's full gradients on this rank, for a later reduction.
+  void defer();
+  void start_reduction();
+  /// Afterwards the full gradients and the staging buffer are free.
+  void finish_reduction();
+  /// Sums over replicas whatever has not been, if the unit's settings allow, and waits for it.
+  void finish_replicas();
+
+  /// Whether this rank holds full gradients that no reduction has taken.
+  bool has_unreduced() const;
+  /// Whether this rank has had a gradient for parameter `index` since the last settle().
+  bool has_local_gradient(size_t index) const;
+  /// Ends a backward, given whether each parameter had a gradient on any rank.
+  void settle(const uint8_t* had_gradient);
+  /// Forgets all that has not reached the accumulator.
+  void drop_unreduced();
+
+ private:
+  at::Tensor take_gradient(size_t index);
+  std::unique_ptr<ReducePlan> plan(std::vector<at::Tensor> gradients) const;
+  bool prepare_accumulator();
+  void accumulate(bool overwrite);
+  void start_replicas(const at::Tensor& total);
+
+  Unit& unit_;
+  ShardContext& context_;
+  std::vector<ShardedParameter*> parameters_;
+  GradientLayout layout_;
+  at::Tensor accumulator_;
+
+  std::vector<at::Tensor> deferred_;
+  bool has_deferred_ = false;  ///< the same on every rank, unlike the contents of `deferred_`
+  std::vector<bool> seen_;
+  bool reduced_in_this_backward_ = false;
+  bool summed_over_replicas_ = true;
+
+  std::unique_ptr<ReducePlan> plan_;
+  at::Tensor buffer_;
+  at::Tensor device_total_;  ///< stands in for an accumulator that is offloaded
+  SideWork work_;
+  Pending replicas_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+
+namespace shardwright {
+
+/// A chain of autograd nodes that carry no data and run an action each during backward.
+///
+/// Note [Backward mirrors forward]
+/// Autograd runs the ready node that was made last. So a marker runs after every node made after
+/// it and before every node made before it, whether or not data flows between them. And as each
+/// marker depends on the one before, a backward that reaches one reaches all earlier ones. So
+/// every rank gathers and reduces in the reverse order of its forward, whatever outputs it used.
+class MarkerChain {
+ public:
+  using Action = std::function<void()>;
+
+  explicit MarkerChain(c10::Device device);
+
+  void append(Action action);
+  /// Makes any backward through `output` run `action` and then reach the newest marker. The tensor
+  /// keeps its identity, so whatever holds it needs no change.
+  void attach(const at::Tensor& output, const Action& action) const;
+
+ private:
+  at::Tensor newest_;
+};
+
+}  // namespace shardwright

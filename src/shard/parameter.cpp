@@ -1,0 +1,77 @@
+#include "shardwright/shard/parameter.h"
+
+#include <ATen/ATen.h>
+
+#include "base/check.h"
+
+namespace shardwright {
+namespace {
+
+// torch 2.11 can make a storage refuse reads, but has no call to undo that. An explicit template
+// instantiation may name a private member, and fails to compile if torch ever renames it.
+bool& refuses_reads(c10::StorageImpl& storage);
+
+template <bool c10::StorageImpl::*flag>
+struct RefusalAccess {
+  friend bool& refuses_reads(c10::StorageImpl& storage) { return storage.*flag; }
+};
+template struct RefusalAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+at::Tensor tensor_without_memory(const ParameterSpec& spec, const at::TensorOptions& options) {
+  const int64_t bytes = c10::multiply_integers(spec.shape) * options.dtype().itemsize();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
+                       c10::DataPtr(nullptr, options.device()));
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
+      "the parameter {} was read while it was sharded. It is whole only during the forward of its "
+      "unit, and during the backward of what that returned: call the unit through the engine, "
+      "return every tensor that the loss uses, or make the parameter part of an enclosing unit.",
+      spec.name));
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(spec.shape);
+  return tensor;
+}
+
+}  // namespace
+
+ShardedParameter::ShardedParameter(ParameterSpec spec, at::Tensor padded_shard, int rank, int ranks,
+                                   const at::TensorOptions& compute)
+    : name_(spec.name),
+      rows_(shard_rows(row_count(spec.shape), rank, ranks)),
+      padded_shard_(std::move(padded_shard)),
+      full_(tensor_without_memory(spec, compute)) {
+  full_.set_requires_grad(spec.requires_grad);
+  const int64_t owned = rows_.size() * row_width(spec.shape);
+  if (spec.shape.empty()) spec.shape.emplace_back();
+  spec.shape.front() = rows_.size();
+  shard_ = padded_shard_.narrow(0, 0, owned).view(spec.shape);
+}
+
+// The full tensor may outlive the buffer that it points into.
+ShardedParameter::~ShardedParameter() {
+  release();
+}
+
+void ShardedParameter::adopt(at::Tensor tensor) {
+  if (tensor.sizes() != shape() || tensor.is_meta()) {
+    fail<InputError>("{} needs a tensor of shape {} that holds data", name_, shape().vec());
+  }
+  shard_.copy_(at::atleast_1d(tensor.detach()).slice(0, rows_.begin, rows_.end));
+  tensor.mutable_grad().reset();
+  tensor.set_data(full_);
+  full_ = std::move(tensor);
+}
+
+void ShardedParameter::bind(void* data) {
+  c10::StorageImpl& storage = *full_.storage().unsafeGetStorageImpl();
+  refuses_reads(storage) = false;
+  storage.set_data_ptr_noswap(c10::DataPtr(data, storage.device()));
+}
+
+void ShardedParameter::release() {
+  c10::StorageImpl& storage = *full_.storage().unsafeGetStorageImpl();
+  refuses_reads(storage) = true;
+  storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
+}
+
+}  // namespace shardwright

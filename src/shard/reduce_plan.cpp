@@ -1,0 +1,140 @@
+#include "shard/reduce_plan.h"
+
+#include <ATen/ATen.h>
+
+namespace shardwright {
+namespace {
+
+/// The arithmetic is in the dtype of `total`, whatever the dtype of `term`.
+void add_term(const at::Tensor& total, const at::Tensor& term, double scale, bool overwrite) {
+  if (!overwrite) {
+    total.add_(term, scale);
+    return;
+  }
+  total.copy_(term);
+  if (scale != 1) total.mul_(scale);
+}
+
+class ExchangePlan final : public ReducePlan {
+ public:
+  ExchangePlan(const Group& group, const GradientLayout& layout, std::vector<at::Tensor> gradients)
+      : group_(group), layout_(layout), gradients_(std::move(gradients)) {}
+
+  void carve(Carver& carver) override {
+    const at::ScalarType dtype = gradients_.front().scalar_type();
+    incoming_ = carver.take(group_.size() - 1, layout_.size, dtype);
+    outgoing_ = carver.take(group_.size() - 1, layout_.packed_size, dtype);
+  }
+
+  Pending post(const Label& label) override {
+    for (int step = 1; step < group_.size(); ++step) {
+      add_messages_for((group_.rank() + step) % group_.size());
+    }
+    return group_.exchange(sends_, receives_, label);
+  }
+
+  // In rank order, so that the sum does not depend on who owns the rows.
+  void add_to(const at::Tensor& total, double scale, bool overwrite) override {
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const bool first = overwrite && rank == 0;
+      if (rank != group_.rank()) {
+        add_term(total, row_of(incoming_, rank), scale, first);
+        continue;
+      }
+      for (size_t i = 0; i < gradients_.size(); ++i) {
+        const at::Tensor own = layout_.slots[i].part_of(gradients_[i], rank);
+        add_term(total.narrow(0, layout_.slots[i].offset, own.numel()), own, scale, first);
+      }
+    }
+  }
+
+ private:
+  at::Tensor row_of(const at::Tensor& rows, int peer) const {
+    return rows[peer < group_.rank() ? peer : peer - 1];
+  }
+
+  void add_messages_for(int peer) {
+    const at::Tensor incoming = row_of(incoming_, peer);
+    const at::Tensor outgoing = row_of(outgoing_, peer);
+    for (size_t i = 0; i < gradients_.size(); ++i) {
+      const GradientSlot& slot = layout_.slots[i];
+      const at::Tensor theirs = slot.part_of(gradients_[i], peer);
+      if (slot.packed) {
+        outgoing.narrow(0, slot.offset, theirs.numel()).copy_(theirs);
+        continue;
+      }
+      const int64_t mine = slot.part_of(gradients_[i], group_.rank()).numel();
+      sends_.push_back({peer, theirs});
+      receives_.push_back({peer, incoming.narrow(0, slot.offset, mine)});
+    }
+    sends_.push_back({peer, outgoing});
+    receives_.push_back({peer, incoming.narrow(0, 0, layout_.packed_size)});
+  }
+
+  const Group& group_;
+  const GradientLayout& layout_;
+  std::vector<at::Tensor> gradients_;
+  at::Tensor incoming_;  ///< a flat gradient from each peer
+  at::Tensor outgoing_;  ///< the packed slots for each peer
+  std::vector<Message> sends_;
+  std::vector<Message> receives_;
+};
+
+class SumPlan final : public ReducePlan {
+ public:
+  SumPlan(const Group& group, const GradientLayout& layout, std::vector<at::Tensor> gradients,
+          at::ScalarType dtype)
+      : group_(group), layout_(layout), gradients_(std::move(gradients)), dtype_(dtype) {}
+
+  // The back end needs equal parts in one dtype. A gradient that has them is sent from where it is.
+  void carve(Carver& carver) override {
+    sums_ = carver.take(1, layout_.size, dtype_);
+    inputs_ = gradients_;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const int64_t padded = layout_.slots[i].padded_size * group_.size();
+      if (inputs_[i].scalar_type() != dtype_ || inputs_[i].numel() != padded) {
+        inputs_[i] = carver.take(1, padded, dtype_);
+      }
+    }
+  }
+
+  Pending post(const Label& label) override {
+    std::vector<at::Tensor> outputs;
+    std::vector<at::Tensor> inputs;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const GradientSlot& slot = layout_.slots[i];
+      inputs.push_back(inputs_[i].view(-1));
+      outputs.push_back(sums_[0].narrow(0, slot.offset, slot.padded_size));
+      if (inputs_[i].is_same(gradients_[i])) continue;
+      inputs.back().slice(0, 0, slot.full_size).copy_(gradients_[i]);
+      inputs.back().slice(0, slot.full_size).zero_();
+    }
+    return group_.reduce_scatter(outputs, inputs, label);
+  }
+
+  void add_to(const at::Tensor& total, double scale, bool overwrite) override {
+    add_term(total, sums_[0], scale, overwrite);
+  }
+
+ private:
+  const Group& group_;
+  const GradientLayout& layout_;
+  std::vector<at::Tensor> gradients_;
+  at::ScalarType dtype_;
+  std::vector<at::Tensor> inputs_;
+  at::Tensor sums_;
+};
+
+}  // namespace
+
+std::unique_ptr<ReducePlan> plan_exchange(const Group& group, const GradientLayout& layout,
+                                          std::vector<at::Tensor> gradients) {
+  return std::make_unique<ExchangePlan>(group, layout, std::move(gradients));
+}
+
+std::unique_ptr<ReducePlan> plan_sum(const Group& group, const GradientLayout& layout,
+                                     std::vector<at::Tensor> gradients, at::ScalarType dtype) {
+  return std::make_unique<SumPlan>(group, layout, std::move(gradients), dtype);
+}
+
+}  // namespace shardwright

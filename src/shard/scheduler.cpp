@@ -1,0 +1,155 @@
+// The forward half of the scheduler.
+
+#include "shard/scheduler.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "shard/gather_plan.h"
+
+namespace shardwright {
+namespace {
+
+bool needs_gradient(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad();
+}
+
+bool aliases_a_parameter(Unit& unit, at::TensorList outputs) {
+  for (const at::Tensor& output : outputs) {
+    if (!output.defined() || !output.has_storage()) continue;
+    for (const ShardedParameter& parameter : unit.parameters()) {
+      if (output.storage().is_alias_of(parameter.full().storage())) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void Scheduler::enter(Unit& unit, std::vector<std::shared_ptr<CallRecord>>& records) {
+  std::vector<Unit*> needed = unit.lenders_;
+  needed.push_back(&unit);
+  for (Unit* next : needed) {
+    if (depth_ == 0) begin_pass();
+    auto call = std::make_shared<CallRecord>(CallRecord{.unit = next});
+    enter_one(call);
+    records.push_back(std::move(call));
+  }
+}
+
+void Scheduler::begin_pass() {
+  const bool is_recompute = torch::autograd::get_current_graph_task_id() != -1;
+  if (is_recompute) {
+    begin_backward();
+  } else {
+    recover_from_failed_backward();
+    ++pass_number_;
+  }
+  pass_ = std::make_unique<Pass>(context.groups.device);
+  pass_->is_recompute = is_recompute;
+  pass_->trains = at::GradMode::is_enabled();
+}
+
+void Scheduler::enter_one(const std::shared_ptr<CallRecord>& call) {
+  Unit& unit = *call->unit;
+  // A recomputed call may come on one rank only, and is then gathered already.
+  if (!pass_->is_recompute) context.announce("call " + unit.name());
+  pass_->order.push_back(&unit);
+  start_fresh_gather(unit);
+  unit.fresh_in_pass_ = pass_number_;
+  if (Unit* next = expected_next()) {
+    start_fresh_gather(*next);
+    if (!pass_->is_recompute) pass_->prefetched.push_back(next);
+  }
+  std::erase(pass_->prefetched, &unit);
+  unit.pin();
+  ++depth_;
+
+  call->recorded = at::GradMode::is_enabled();
+  if (!call->recorded) return;
+  for (ShardedParameter* parameter : unit.bucket_new_trainables()) {
+    // A gradient that reaches a parameter by no output of its unit must still be reduced.
+    parameter->full().register_hook([self = weak_from_this()](const at::Tensor& /*gradient*/) {
+      if (const auto scheduler = self.lock()) scheduler->begin_backward();
+    });
+  }
+  call->first_of_unit = pass_->marked.insert(&unit).second;
+  call->ended_before_start = pass_->last_ended;
+  pass_->markers.append(later(&Scheduler::end_backward_of, call));
+}
+
+void Scheduler::start_fresh_gather(Unit& unit) {
+  const bool fresh = pass_->is_recompute || unit.fresh_in_pass_ == pass_number_ ||
+                     unit.fresh_in_pass_ == kNextPass;
+  if (!fresh) reshard(unit);
+  if (!unit.is_gathered()) unit.fresh_in_pass_ = pass_number_;
+  unit.gather_->start();
+}
+
+Unit* Scheduler::expected_next() const {
+  const std::vector<Unit*>& order = pass_->order;
+  if (pass_->is_recompute) {
+    // A unit that is in use has had its own backward begin, which prefetched.
+    const auto before = called_before_.find(order.back());
+    return order.back()->pins_ == 0 && before != called_before_.end() ? before->second : nullptr;
+  }
+  const auto latest = orders_.find(order.front());
+  if (latest == orders_.end() || latest->second.size() <= order.size()) return nullptr;
+  return latest->second[order.size() - 1] == order.back() ? latest->second[order.size()] : nullptr;
+}
+
+void Scheduler::leave(const std::shared_ptr<CallRecord>& call, at::TensorList outputs) {
+  Unit& unit = *call->unit;
+  const bool has_backward = call->recorded && at::GradMode::is_enabled() &&
+                            (!unit.buckets_.empty() || depth_ == 1 ||
+                             std::any_of(outputs.begin(), outputs.end(), needs_gradient));
+  if (has_backward) {
+    call->ended_before = std::exchange(pass_->last_ended, &unit);
+    const MarkerChain::Action begin = later(&Scheduler::begin_backward_of, call);
+    pass_->markers.append(begin);
+    for (const at::Tensor& output : outputs) pass_->markers.attach(output, begin);
+  }
+  unit.unpin();
+  --depth_;
+  if (!keeps_after_forward(unit, has_backward) && !aliases_a_parameter(unit, outputs))
+    reshard(unit);
+  if (depth_ == 0) end_pass();
+}
+
+bool Scheduler::keeps_after_forward(const Unit& unit, bool has_backward) const {
+  if (pass_->is_recompute) return has_backward;
+  if (!pass_->trains) return false;
+  if (!unit.options().reshard_after_forward) return true;
+  // Backward starts with the unit that forward ended with.
+  const auto latest = orders_.find(pass_->order.front());
+  return has_backward && depth_ > 0 && latest != orders_.end() && latest->second == pass_->order &&
+         pass_->order.back() == &unit;
+}
+
+void Scheduler::end_pass() {
+  const std::unique_ptr<Pass> pass = std::move(pass_);
+  if (pass->is_recompute) return;
+  for (Unit* unused : pass->prefetched) reshard(*unused);
+  for (size_t i = 1; i < pass->order.size(); ++i)
+    called_before_[pass->order[i]] = pass->order[i - 1];
+  orders_[pass->order.front()] = pass->order;
+}
+
+void Scheduler::abandon(const CallRecord& call) {
+  call.unit->unpin();
+  // Activation checkpointing ends a recomputation early by throwing, and backward goes on.
+  if (!pass_->is_recompute) reshard(*call.unit);
+  if (--depth_ == 0) pass_.reset();
+}
+
+void Scheduler::unshard(Unit& unit, bool wait) {
+  if (unit.fresh_in_pass_ != kNextPass && depth_ == 0 && !in_backward_) reshard(unit);
+  unit.gather_->start();
+  unit.fresh_in_pass_ = kNextPass;
+  if (wait) unit.gather_->wait();
+}
+
+void Scheduler::reshard(Unit& unit) {
+  if (unit.pins_ == 0) unit.gather_->release();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <set>
+#include <unordered_map>
+
+#include "shard/context.h"
+#include "shard/markers.h"
+
+namespace shardwright {
+
+/// One call of one unit, from its forward to its backward.
+struct CallRecord {
+  Unit* unit = nullptr;
+  bool recorded = false;               ///< whether autograd was on
+  bool first_of_unit = false;          ///< so its backward is the last, and reduces
+  Unit* ended_before = nullptr;        ///< the unit that backward turns to once this call has begun
+  Unit* ended_before_start = nullptr;  ///< and the one that it turns to once this call is over
+  bool in_backward = false;
+};
+
+/// Decides when each unit is gathered, released and reduced.
+///
+/// A pass is an outermost call with all calls inside it. What one pass gathered is never used by
+/// the next, unless the user asked for that, because the shards may have changed in between.
+class Scheduler : public std::enable_shared_from_this<Scheduler> {
+ public:
+  explicit Scheduler(ShardGroups groups) : context(std::move(groups)) {}
+
+  /// Appends a record for each unit that the call uses.
+  void enter(Unit& unit, std::vector<std::shared_ptr<CallRecord>>& records);
+  void leave(const std::shared_ptr<CallRecord>& call, at::TensorList outputs);
+  /// Leaves a call whose forward did not finish. It neither communicates nor throws.
+  void abandon(const CallRecord& call);
+
+  void unshard(Unit& unit, bool wait);
+  void reshard(Unit& unit);
+  void zero_grad();
+
+  ShardContext context;
+  std::deque<Unit> units;
+  std::function<void()> on_backward_end;
+
+ private:
+  /// In place of a pass number: the user wants what is gathered kept for the next pass.
+  static constexpr int64_t kNextPass = -1;
+
+  struct Pass {
+    explicit Pass(c10::Device device) : markers(device) {}
+
+    MarkerChain markers;
+    bool is_recompute = false;  ///< it runs inside a backward
+    bool trains = false;
+    std::vector<Unit*> order;
+    std::set<Unit*> marked;
+    Unit* last_ended = nullptr;
+    std::vector<Unit*> prefetched;
+  };
+
+  void begin_pass();
+  void end_pass();
+  void enter_one(const std::shared_ptr<CallRecord>& call);
+  void start_fresh_gather(Unit& unit);
+  Unit* expected_next() const;
+  bool keeps_after_forward(const Unit& unit, bool has_backward) const;
+
+  MarkerChain::Action later(void (Scheduler::*step)(const std::shared_ptr<CallRecord>&),
+                            std::shared_ptr<CallRecord> call);
+  void begin_backward();
+  void begin_backward_of(const std::shared_ptr<CallRecord>& call);
+  void end_backward_of(const std::shared_ptr<CallRecord>& call);
+  void reduce(Unit& unit);
+  void finish_reduction();
+  void settle_gradients();
+  void unpin_open_calls();
+  void end_backward();
+  void recover_from_failed_backward();
+
+  std::unique_ptr<Pass> pass_;
+  int64_t pass_number_ = 0;
+  int depth_ = 0;
+  /// For each outermost unit, the calls of its latest pass: the forecast for its next.
+  std::unordered_map<Unit*, std::vector<Unit*>> orders_;
+  /// For each unit, the one called before it: the forecast for recomputed calls.
+  std::unordered_map<Unit*, Unit*> called_before_;
+
+  bool in_backward_ = false;
+  std::weak_ptr<void> backward_alive_;  ///< expires with the graph task, also if that fails
+  bool creates_graph_ = false;
+  std::vector<std::shared_ptr<CallRecord>> open_calls_;
+  Unit* reducing_ = nullptr;
+};
+
+}  // namespace shardwright

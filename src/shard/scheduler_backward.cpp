@@ -1,0 +1,155 @@
+// The backward half of the scheduler.
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "base/check.h"
+#include "shard/gather_plan.h"
+#include "shard/gradient_bucket.h"
+#include "shard/scheduler.h"
+
+namespace shardwright {
+namespace {
+
+/// ORs `flags` over all ranks, and throws if they have not all taken the same steps.
+void agree(const Group& control, std::vector<uint8_t>& flags, const Label& label) {
+  Watchdog* watchdog = control.watchdog();
+  // Each bit of the digest goes once plain and once inverted: both are set only if ranks differ.
+  const uint64_t digest = watchdog != nullptr ? watchdog->digest() : 0;
+  std::vector<uint64_t> words(2 + ceil_div(std::ssize(flags), sizeof(uint64_t)));
+  words[0] = digest;
+  words[1] = ~digest;
+  std::copy(flags.begin(), flags.end(), reinterpret_cast<uint8_t*>(words.data() + 2));
+  control.bitwise_or(at::from_blob(words.data(), {std::ssize(words)}, at::kLong), label);
+  if (watchdog != nullptr && (words[0] & words[1]) != 0) watchdog->report_divergence();
+  std::copy_n(reinterpret_cast<const uint8_t*>(words.data() + 2), flags.size(), flags.begin());
+}
+
+}  // namespace
+
+MarkerChain::Action Scheduler::later(void (Scheduler::*step)(const std::shared_ptr<CallRecord>&),
+                                     std::shared_ptr<CallRecord> call) {
+  return [self = weak_from_this(), step, call = std::move(call)] {
+    const auto scheduler = self.lock();
+    if (!scheduler) fail("backward ran after the model's engine was destroyed: keep it alive");
+    scheduler->begin_backward();
+    ((*scheduler).*step)(call);
+  };
+}
+
+void Scheduler::begin_backward() {
+  if (in_backward_ && !backward_alive_.expired()) return;
+  recover_from_failed_backward();
+  in_backward_ = true;
+  creates_graph_ = false;
+  const auto alive = std::make_shared<bool>();
+  backward_alive_ = alive;
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [self = shared_from_this(), alive] { self->end_backward(); });
+}
+
+void Scheduler::begin_backward_of(const std::shared_ptr<CallRecord>& call) {
+  if (call->in_backward) return;
+  // The graph that this backward builds will read the parameters outside any call.
+  creates_graph_ |= at::GradMode::is_enabled();
+  call->unit->gather_->start();
+  if (call->ended_before != nullptr) call->ended_before->gather_->start();
+  call->unit->pin();
+  call->in_backward = true;
+  open_calls_.push_back(call);
+}
+
+void Scheduler::end_backward_of(const std::shared_ptr<CallRecord>& call) {
+  Unit& unit = *call->unit;
+  if (std::exchange(call->in_backward, false)) unit.unpin();
+  const bool needed_next = call->ended_before_start == &unit;
+  if (unit.backward_.reshard_after_backward && !creates_graph_ && !needed_next) reshard(unit);
+  // Autograd hands a parameter its gradient once, after the last of its uses.
+  if (call->first_of_unit) reduce(unit);
+}
+
+void Scheduler::reduce(Unit& unit) {
+  if (unit.buckets_.empty()) return;
+  finish_reduction();
+  reducing_ = &unit;
+  for (const auto& bucket : unit.buckets_) {
+    unit.backward_.reduce_gradients ? bucket->start_reduction() : bucket->defer();
+  }
+}
+
+void Scheduler::finish_reduction() {
+  Unit* unit = std::exchange(reducing_, nullptr);
+  if (unit == nullptr) return;
+  for (const auto& bucket : unit->buckets_) bucket->finish_reduction();
+}
+
+// Each bucket has one flag for gradients that are still whole, then one for each parameter.
+void Scheduler::settle_gradients() {
+  const PlainTensorScope plain;
+  std::vector<uint8_t> flags;
+  for (Unit& unit : units) {
+    for (const auto& bucket : unit.buckets_) {
+      flags.push_back(unit.backward_.reduce_gradients && bucket->has_unreduced());
+      for (size_t i = 0; i < bucket->size(); ++i) flags.push_back(bucket->has_local_gradient(i));
+    }
+  }
+  const Label label = "end of backward";
+  context.announce(label);
+  // Ranks with different buckets have diverged, and must not exchange messages of unequal size.
+  agree(context.groups.control, flags, fmt::format("{} ({} flags)", label, flags.size()));
+
+  finish_reduction();
+  const uint8_t* flag = flags.data();
+  for (Unit& unit : units) {
+    for (const auto& bucket : unit.buckets_) {
+      if (*flag != 0) bucket->start_reduction();
+      bucket->finish_reduction();
+      bucket->finish_replicas();
+      bucket->settle(flag + 1);
+      flag += 1 + bucket->size();
+    }
+  }
+}
+
+void Scheduler::unpin_open_calls() {
+  for (const auto& call : std::exchange(open_calls_, {})) {
+    if (std::exchange(call->in_backward, false)) call->unit->unpin();
+  }
+}
+
+void Scheduler::end_backward() {
+  unpin_open_calls();
+  settle_gradients();
+  bool offloads = false;
+  for (Unit& unit : units) {
+    offloads |= unit.options().offload;
+    if (!unit.backward_.reshard_after_backward) {
+      unit.fresh_in_pass_ = kNextPass;
+    } else if (!creates_graph_) {
+      reshard(unit);
+    }
+  }
+  // The host is about to read the gradients that the device has been sending it.
+  if (offloads) context.compute_stream().record().synchronize();
+  in_backward_ = false;
+  if (on_backward_end) on_backward_end();
+}
+
+void Scheduler::recover_from_failed_backward() {
+  if (!std::exchange(in_backward_, false)) return;
+  unpin_open_calls();
+  finish_reduction();
+  for (Unit& unit : units) {
+    reshard(unit);
+    for (const auto& bucket : unit.buckets_) bucket->drop_unreduced();
+  }
+}
+
+void Scheduler::zero_grad() {
+  for (Unit& unit : units) {
+    for (ShardedParameter& parameter : unit.parameters()) parameter.clear_gradient();
+    for (const auto& bucket : unit.buckets_) bucket->drop_unreduced();
+  }
+}
+
+}  // namespace shardwright

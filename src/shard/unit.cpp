@@ -1,0 +1,74 @@
+#include "shardwright/shard/unit.h"
+
+#include <ATen/ATen.h>
+
+#include <map>
+
+#include "shard/gather_plan.h"
+#include "shard/gradient_bucket.h"
+
+namespace shardwright {
+
+Unit::Unit(std::string name, const std::vector<ParameterSpec>& specs, const ShardOptions& options,
+           ShardContext& context)
+    : name_(std::move(name)), options_(options), context_(context), in_a_bucket_(specs.size()) {
+  const PlainTensorScope plain;
+  const Group& group = context.groups.shards;
+  const auto padded_size = [&](const ParameterSpec& spec) {
+    return ceil_div(row_count(spec.shape), group.size()) * row_width(spec.shape);
+  };
+  const auto lay_out = [&](const ParameterSpec& spec, Carver& carver) {
+    return carver.take(1, padded_size(spec), spec.dtype);
+  };
+  std::map<at::ScalarType, Carver> flats;
+  for (const ParameterSpec& spec : specs) lay_out(spec, flats[spec.dtype]);
+  for (auto& [dtype, flat] : flats) {
+    flat = Carver(at::zeros({flat.bytes()}, context.shard_memory(options, at::kByte)));
+  }
+  for (const ParameterSpec& spec : specs) {
+    const at::ScalarType compute =
+        at::isFloatingType(spec.dtype) ? options.compute_dtype.value_or(spec.dtype) : spec.dtype;
+    parameters_.emplace_back(spec, lay_out(spec, flats[spec.dtype])[0], group.rank(), group.size(),
+                             at::device(context.groups.device).dtype(compute));
+  }
+  gather_ = std::make_unique<GatherPlan>(*this, context);
+}
+
+Unit::~Unit() = default;
+
+bool Unit::is_gathered() const {
+  return gather_->state() != GatherPlan::State::sharded;
+}
+
+void Unit::borrow_from(Unit& owner) {
+  const bool known = std::find(lenders_.begin(), lenders_.end(), &owner) != lenders_.end();
+  if (!known && &owner != this) lenders_.push_back(&owner);
+}
+
+void Unit::pin() {
+  gather_->wait();
+  if (pins_++ == 0 && observer_) observer_(true);
+}
+
+void Unit::unpin() {
+  if (--pins_ == 0 && observer_) observer_(false);
+}
+
+// A parameter that is frozen later keeps its place, so that no gradient on its way is lost.
+std::vector<ShardedParameter*> Unit::bucket_new_trainables() {
+  std::vector<ShardedParameter*> added;
+  std::map<at::ScalarType, std::vector<ShardedParameter*>> by_dtype;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    if (in_a_bucket_[i] || !parameters_[i].requires_grad()) continue;
+    in_a_bucket_[i] = true;
+    added.push_back(&parameters_[i]);
+    by_dtype[parameters_[i].shard().scalar_type()].push_back(&parameters_[i]);
+  }
+  for (auto& [dtype, members] : by_dtype) {
+    const PlainTensorScope plain;
+    buckets_.push_back(std::make_unique<GradientBucket>(*this, std::move(members), context_));
+  }
+  return added;
+}
+
+}  // namespace shardwright
