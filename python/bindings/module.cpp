@@ -1,0 +1,40 @@
+#include "bindings.h"
+#include "shardwright/base/error.h"
+
+namespace shardwright::python {
+namespace {
+
+namespace py = pybind11;
+
+void raise_as(const char* python_class, const std::exception& error) {
+  PyErr_SetString(py::module_::import("shardwright.errors").attr(python_class).ptr(),
+                  message_of(error).c_str());
+}
+
+void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    raise_as("InputError", error);
+  } catch (const CommError& error) {
+    raise_as("CommError", error);
+  } catch (const IoError& error) {
+    PyErr_SetString(PyExc_OSError, error.what());
+  } catch (const c10::Error& error) {
+    PyErr_SetString(PyExc_RuntimeError, message_of(error).c_str());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {                // NOLINT
+  py::module_::import("torch.distributed");  // registers the types that cross this boundary
+  py::register_local_exception_translator(translate);
+  bind_mesh(module);
+#if __has_include("checkpoint.cpp")
+  py::module_ checkpoint = module.def_submodule("checkpoint");
+  bind_checkpoint(checkpoint);
+#endif
+}
+
+}  // namespace shardwright::python
