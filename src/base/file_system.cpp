@@ -52,6 +52,7 @@ class LocalReadableFile final : public ReadableFile {
   explicit LocalReadableFile(const Path& path) : file_(path, O_RDONLY) {
     struct stat status {};
     system_call("measure", path, [&] { return ::fstat(file_.number(), &status); });
+    if (S_ISDIR(status.st_mode)) check_io({EISDIR, std::generic_category()}, "read", path);
     size_ = status.st_size;
   }
   ~LocalReadableFile() override {
@@ -92,16 +93,30 @@ class LocalWritableFile final : public WritableFile {
 
   void append(std::span<const std::byte> bytes) override {
     while (!bytes.empty()) {
-      bytes = bytes.subspan(system_call("write", file_.path(), [&] {
-        return ::write(file_.number(), bytes.data(), bytes.size());
-      }));
+      const ssize_t count = system_call("write", file_.path(), [&] {
+        return ::write(file_.number(), bytes.data(), std::min(bytes.size(), kWriteBehindBytes));
+      });
+      bytes = bytes.subspan(count);
+      unsent_bytes_ += count;
+      if (unsent_bytes_ >= kWriteBehindBytes) start_writeback();
     }
   }
 
   void sync() override { file_.sync(); }
 
  private:
+  static constexpr size_t kWriteBehindBytes = 8 << 20;
+
+  /// Left alone, the disk would idle until sync(). Only a hint: sync() reports any failure.
+  void start_writeback() {
+    unsent_bytes_ = 0;
+#ifdef __linux__
+    ::sync_file_range(file_.number(), 0, 0, SYNC_FILE_RANGE_WRITE);
+#endif
+  }
+
   Descriptor file_;
+  size_t unsent_bytes_ = 0;
 };
 
 class LocalFileSystem final : public FileSystem {
@@ -128,8 +143,9 @@ class LocalFileSystem final : public FileSystem {
   std::vector<std::string> list(const Path& directory) override {
     std::error_code error;
     std::vector<std::string> names;
-    for (const auto& entry : std::filesystem::directory_iterator(directory, error)) {
-      names.push_back(entry.path().filename().string());
+    for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.push_back(entry->path().filename().string());
     }
     check_io(error, "list", directory);
     std::sort(names.begin(), names.end());

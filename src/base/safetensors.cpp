@@ -3,10 +3,13 @@
 #include <ATen/ATen.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 
 #include "base/check.h"
+#include "base/untrusted_json.h"
 
 namespace shardwright {
 namespace {
@@ -37,27 +40,12 @@ constexpr std::array<std::pair<std::string_view, at::ScalarType>, 16> kDtypeName
     {"F8_E5M2", at::kFloat8_e5m2},
 }};
 
-int64_t whole_number(const nlohmann::json& value) {
-  if (!value.is_number_unsigned() || value.get<int64_t>() < 0) {
-    fail("{} is not a size", value.dump());
-  }
-  return value.get<int64_t>();
-}
-
 StoredTensor parse_entry(const std::string& name, const nlohmann::json& entry, uint64_t data_start,
                          uint64_t file_size) {
   const auto dtype = safetensors_dtype(entry.at("dtype").get<std::string>());
   if (!dtype) fail("{} has the unknown dtype {}", name, entry.at("dtype").dump());
-  if (!entry.at("shape").is_array()) fail("the shape of {} is not a list", name);
 
-  StoredTensor tensor{.name = name, .dtype = *dtype};
-  auto bound = static_cast<int64_t>(c10::elementSize(*dtype));
-  for (const auto& extent : entry.at("shape")) {
-    tensor.shape.push_back(whole_number(extent));
-    if (__builtin_mul_overflow(bound, std::max<int64_t>(tensor.shape.back(), 1), &bound)) {
-      fail("the shape of {} is too large", name);
-    }
-  }
+  StoredTensor tensor{.name = name, .dtype = *dtype, .shape = parse_shape(entry.at("shape"))};
   const uint64_t begin = whole_number(entry.at("data_offsets").at(0));
   const uint64_t end = whole_number(entry.at("data_offsets").at(1));
   if (end < begin || end - begin != tensor.nbytes()) {
@@ -70,22 +58,36 @@ StoredTensor parse_entry(const std::string& name, const nlohmann::json& entry, u
   return tensor;
 }
 
-nlohmann::json read_header(const ReadableFile& file, uint64_t& data_start) {
+/// The size of a header, length included, from its first bytes.
+uint64_t header_size(std::string_view start, uint64_t file_size) {
+  if (start.size() < kLengthBytes) fail("it is cut short, at {} bytes", start.size());
   uint64_t length = 0;
-  if (file.size() < kLengthBytes) fail("it is cut short, at {} bytes", file.size());
-  file.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  std::memcpy(&length, start.data(), kLengthBytes);
   if (length > kMaxHeaderBytes) fail("it does not start with a header");
-  data_start = kLengthBytes + length;
-  if (data_start > file.size()) fail("it is cut short inside its header");
+  if (kLengthBytes + length > file_size) fail("it is cut short inside its header");
+  return kLengthBytes + length;
+}
 
-  std::string text(length, '\0');
-  file.read(kLengthBytes, std::as_writable_bytes(std::span(text)));
-  auto header = nlohmann::json::parse(text, [](int depth, auto /*event*/, auto& /*value*/) {
-    if (depth > kMaxHeaderDepth) fail("its header is nested too deeply");
-    return true;
-  });
-  if (!header.is_object()) fail("its header is not a JSON object");
-  return header;
+std::string read_header(const ReadableFile& file) {
+  std::string bytes(std::min(kLengthBytes, file.size()), '\0');
+  file.read(0, std::as_writable_bytes(std::span(bytes)));
+  bytes.resize(header_size(bytes, file.size()));
+  file.read(kLengthBytes, std::as_writable_bytes(std::span(bytes)).subspan(kLengthBytes));
+  return bytes;
+}
+
+void check_tensors_fill(const SafetensorsHeader& header, uint64_t begin, uint64_t end) {
+  std::vector<std::pair<uint64_t, uint64_t>> extents;
+  extents.reserve(header.tensors.size());
+  for (const auto& [name, tensor] : header.tensors) {
+    extents.emplace_back(tensor.offset, tensor.nbytes());
+  }
+  std::sort(extents.begin(), extents.end());
+  for (const auto& [offset, nbytes] : extents) {
+    if (offset != begin) fail("its tensors overlap or leave a gap at byte {}", begin);
+    begin += nbytes;
+  }
+  if (begin != end) fail("it goes on for {} bytes after its last tensor", end - begin);
 }
 
 }  // namespace
@@ -114,6 +116,7 @@ std::string safetensors_header(const std::vector<StoredTensor>& tensors,
   if (!metadata.empty()) header["__metadata__"] = metadata;
   uint64_t offset = 0;
   for (const StoredTensor& tensor : tensors) {
+    if (tensor.name == "__metadata__") fail<InputError>("a tensor cannot be named __metadata__");
     if (header.contains(tensor.name)) fail("a file cannot hold {} twice", tensor.name);
     header[tensor.name] = {{"dtype", safetensors_name(tensor.dtype)},
                            {"shape", tensor.shape},
@@ -124,6 +127,26 @@ std::string safetensors_header(const std::vector<StoredTensor>& tensors,
   text.resize(ceil_div(std::ssize(text), kLengthBytes) * kLengthBytes, ' ');  // aligns the data
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
   return std::string(length.begin(), length.end()) + text;
+}
+
+SafetensorsHeader parse_safetensors_header(std::string_view bytes, uint64_t file_size) try {
+  if (header_size(bytes, file_size) != bytes.size()) fail("its header has the wrong length");
+  const nlohmann::json entries = parse_json(bytes.substr(kLengthBytes), kMaxHeaderDepth);
+  if (!entries.is_object()) fail("its header is not a JSON object");
+
+  SafetensorsHeader header;
+  for (const auto& item : entries.items()) {
+    if (item.key() != "__metadata__") {
+      header.tensors.emplace(item.key(),
+                             parse_entry(item.key(), item.value(), bytes.size(), file_size));
+    } else if (!item.value().is_null()) {
+      item.value().get_to(header.metadata);
+    }
+  }
+  check_tensors_fill(header, bytes.size(), file_size);
+  return header;
+} catch (const nlohmann::json::exception& error) {
+  fail("its header is malformed ({})", error.what());
 }
 
 std::span<const std::byte> bytes_of(const at::Tensor& tensor) {
@@ -138,7 +161,7 @@ std::span<std::byte> mutable_bytes_of(const at::Tensor& tensor) {
 SafetensorsFile::SafetensorsFile(Path path, FileSystem& files)
     : path_(std::move(path)), file_(files.open(path_)) {
   try {
-    parse_header();
+    header_ = parse_safetensors_header(read_header(*file_), file_->size());
   } catch (const IoError&) {
     throw;
   } catch (const std::exception& error) {
@@ -147,22 +170,9 @@ SafetensorsFile::SafetensorsFile(Path path, FileSystem& files)
   }
 }
 
-void SafetensorsFile::parse_header() {
-  uint64_t data_start = 0;
-  const nlohmann::json header = read_header(*file_, data_start);
-  for (const auto& item : header.items()) {
-    if (item.key() != "__metadata__") {
-      tensors_.emplace(item.key(),
-                       parse_entry(item.key(), item.value(), data_start, file_->size()));
-    } else if (!item.value().is_null()) {
-      item.value().get_to(metadata_);
-    }
-  }
-}
-
 const StoredTensor& SafetensorsFile::at(const std::string& name) const {
-  const auto found = tensors_.find(name);
-  if (found == tensors_.end()) fail<InputError>("{} holds no tensor {}", path_.string(), name);
+  const auto found = tensors().find(name);
+  if (found == tensors().end()) fail<InputError>("{} holds no tensor {}", path_.string(), name);
   return found->second;
 }
 
@@ -170,7 +180,8 @@ void SafetensorsFile::read_rows(const std::string& name, RowRange rows,
                                 const at::Tensor& into) const {
   const StoredTensor& stored = at(name);
   const int64_t width = row_width(stored.shape);
-  if (rows.begin < 0 || rows.end > row_count(stored.shape) || into.numel() != rows.size() * width) {
+  if (rows.begin < 0 || rows.size() < 0 || rows.end > row_count(stored.shape) ||
+      into.numel() != rows.size() * width) {
     fail("cannot read rows {} to {} of {}, of shape {}, into {} elements", rows.begin, rows.end,
          name, stored.shape, into.numel());
   }

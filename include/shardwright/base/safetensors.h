@@ -32,6 +32,15 @@ using SafetensorsMetadata = std::map<std::string, std::string>;
 std::string safetensors_header(const std::vector<StoredTensor>& tensors,
                                const SafetensorsMetadata& metadata);
 
+struct SafetensorsHeader {
+  std::map<std::string, StoredTensor> tensors;
+  SafetensorsMetadata metadata;
+};
+
+/// The reverse of safetensors_header(). Throws Error unless the tensors fill the rest of a file of
+/// `file_size` bytes exactly.
+SafetensorsHeader parse_safetensors_header(std::string_view bytes, uint64_t file_size);
+
 /// The memory of a contiguous CPU tensor.
 std::span<const std::byte> bytes_of(const at::Tensor& tensor);
 std::span<std::byte> mutable_bytes_of(const at::Tensor& tensor);
@@ -43,8 +52,8 @@ class SafetensorsFile {
   explicit SafetensorsFile(Path path, FileSystem& files = local_file_system());
 
   const Path& path() const { return path_; }
-  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
-  const SafetensorsMetadata& metadata() const { return metadata_; }
+  const std::map<std::string, StoredTensor>& tensors() const { return header_.tensors; }
+  const SafetensorsMetadata& metadata() const { return header_.metadata; }
   const StoredTensor& at(const std::string& name) const;
   ReadableFile& file() const { return *file_; }
 
@@ -53,12 +62,9 @@ class SafetensorsFile {
   at::Tensor read(const std::string& name) const;
 
  private:
-  void parse_header();
-
   Path path_;
   std::unique_ptr<ReadableFile> file_;
-  std::map<std::string, StoredTensor> tensors_;
-  SafetensorsMetadata metadata_;
+  SafetensorsHeader header_;
 };
 
 }  // namespace shardwright
