@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "ops/ops.h"
+#include "shardwright/comm/group.h"
+
+namespace shardwright::ops {
+
+struct AttentionShape {
+  int64_t heads = 1;
+  int64_t kv_heads = 1;
+};
+
+/// A batch of documents, divided over a context-parallel group. Every member makes the same one.
+/// A cheap value. With a group of one, that rank has all tokens, in order.
+class ContextSplit {
+ public:
+  /// In own_tokens(), a filler: it is no target, and no real token attends to it.
+  static constexpr int64_t kPadding = -1;
+
+  ContextSplit(const Group& group, std::vector<int64_t> document_lengths, AttentionShape shape,
+               at::Device device);
+
+  /// For each token that this rank computes, its index in the batch. Never empty.
+  const std::vector<int64_t>& own_tokens() const;
+
+  /// ops::attention over the whole batch, given and giving only this rank's tokens. Every member
+  /// calls it, and runs its backward.
+  at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                       int64_t window) const;
+
+ private:
+  struct Plan;
+  std::shared_ptr<const Plan> plan_;
+};
+
+}  // namespace shardwright::ops
