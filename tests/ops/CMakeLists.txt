@@ -1,0 +1,19 @@
+shardwright_test(ops USES ops SOURCES ops_test.cpp)
+shardwright_test(kernels USES ops SOURCES kernels_test.cpp)
+
+# The CUDA kernels, compiled for the CPU against the stand-ins for CUDA's headers in emulation/.
+# An unaligned pack stops the program, as it would on a GPU.
+add_library(shardwright_emulation OBJECT emulation/device.cpp emulation/kernels.cpp)
+target_link_libraries(shardwright_emulation PRIVATE shardwright_flags)
+target_include_directories(shardwright_emulation PRIVATE emulation "${PROJECT_SOURCE_DIR}/tests")
+target_compile_options(shardwright_emulation PRIVATE -O1 -fno-strict-aliasing -ffp-contract=off
+  -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+
+# The compiled tests of two other programs, linked with those kernels.
+shardwright_test(emulated_kernels USES ops optim
+  SOURCES emulation/main.cpp $<TARGET_OBJECTS:shardwright_emulation>
+          $<TARGET_OBJECTS:kernels_test> $<TARGET_OBJECTS:adamw_update_test>)
+if(NOT SHARDWRIGHT_WITH_CUDA)
+  target_sources(emulated_kernels_test PRIVATE "${PROJECT_SOURCE_DIR}/src/ops/cuda/fused_kernels.cpp"
+                                               "${PROJECT_SOURCE_DIR}/src/optim/cuda/fused_kernels.cpp")
+endif()

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+/// CUDA's execution model on one CPU thread: blocks run in turn, and their threads are fibers.
+/// It shows that a kernel's indexing, barriers and arithmetic are right, and nothing of its speed.
+namespace shardwright::emulation {
+
+struct Extent {
+  Extent(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+
+  unsigned x;
+  unsigned y;
+};
+
+struct Place {
+  Extent thread;
+  Extent block;
+  Extent threads;
+  Extent blocks;
+};
+
+/// Where the running thread is.
+inline Place place;
+
+/// Runs `kernel` on every thread of a grid. Returns null, or the rule of CUDA's that was broken.
+const char* run_grid(Extent blocks, Extent threads, const std::function<void()>& kernel);
+
+/// How many grids have run.
+int64_t grids_run();
+
+/// Returns when every thread of the block has called it.
+void wait_for_block();
+
+/// Returns the `bits` of the lane whose number is this one's xor `distance`. All 32 must call it.
+uint64_t exchange_in_warp(uint64_t bits, int distance);
+
+}  // namespace shardwright::emulation

@@ -1,0 +1,7 @@
+// The sources that nvcc compiles, unchanged.
+
+#include "ops/cuda/cross_entropy.cu"
+#include "ops/cuda/rms_norm.cu"
+#include "ops/cuda/rope.cu"
+#include "ops/cuda/swiglu.cu"
+#include "optim/cuda/adamw.cu"

@@ -1,0 +1,209 @@
+// The operators that have a CUDA kernel. These tests also run on the emulated kernels.
+
+#include <limits>
+
+#include "ops/compare.h"
+#include "ops/ops.h"
+
+namespace shardwright::testing {
+namespace {
+
+constexpr double kEps = 1e-5;
+
+class Kernel : public OperatorTest {
+ protected:
+  static at::Tensor random_labels(int64_t count, int64_t vocabulary) {
+    return at::randint(vocabulary, {count}, at::kLong).to(device());
+  }
+
+  /// The head's loss on these very logits: its weight is their transpose, its input the identity.
+  static ops::HeadLoss loss_on(const at::Tensor& logits, const std::vector<int64_t>& labels) {
+    return ops::head_loss(at::eye(logits.size(0), GetParam()),
+                          logits.t().contiguous().to(GetParam()), at::tensor(labels).to(device()),
+                          1);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(On, Kernel, OnDevices::all(), OnDevices::name);
+
+at::Tensor plain_norm(const at::Tensor& x, const at::Tensor& weight) {
+  return at::rms_norm(x, weight.sizes(), weight, kEps);
+}
+
+/// Heads that start `offset` columns into a fused projection.
+at::Tensor heads_of(const at::Tensor& fused, int64_t offset, int64_t heads, int64_t width) {
+  return fused.narrow(1, offset, heads * width).unflatten(1, {heads, width});
+}
+
+TEST_P(Kernel, NormWithResidualAtEveryKindOfWidth) {
+  // Part of a warp, a warp, several, a whole block and several tiles; in packs and not.
+  const std::vector<std::array<int64_t, 2>> shapes = {{300, 3},  {70, 24},  {150, 128},
+                                                      {9, 256},  {5, 77},   {23, 1536},
+                                                      {3, 1031}, {2, 4096}, {3, 8200}};
+  for (const auto& shape : shapes) {
+    SCOPED_TRACE(shape[1]);
+    expect_same(
+        [](const Tensors& in) {
+          const ops::Normed result = ops::add_rms_norm(in[0], in[1], in[2], kEps);
+          return Tensors{result.normed, result.sum};
+        },
+        [](const Tensors& in) {
+          return Tensors{plain_norm(in[0] + in[1], in[2]), in[0] + in[1]};
+        },
+        {random(shape), random(shape), random({shape[1]})});
+  }
+}
+
+TEST_P(Kernel, NormOfStridedHeads) {
+  for (const int64_t offset : {128, 3}) {
+    SCOPED_TRACE(offset);
+    expect_same(
+        [&](const Tensors& in) {
+          return Tensors{
+              ops::add_rms_norm(heads_of(in[0], offset, 3, 128), {}, in[1], kEps).normed};
+        },
+        [&](const Tensors& in) {
+          return Tensors{plain_norm(heads_of(in[0], offset, 3, 128), in[1])};
+        },
+        {random({7, 640}), random({128})});
+  }
+}
+
+TEST_P(Kernel, NormOfTransposedInputSoSmallThatEpsMatters) {
+  expect_same(
+      [](const Tensors& in) {
+        const ops::Normed result = ops::add_rms_norm(in[0].t(), {}, in[1], kEps);
+        return Tensors{result.normed.t(), result.sum};
+      },
+      [](const Tensors& in) {
+        return Tensors{plain_norm(in[0].t(), in[1]).t(), in[0].t()};
+      },
+      {random({16, 5}) * 1e-3, random({16})});
+}
+
+TEST_P(Kernel, NormWithOneOutputUnusedAndAFrozenWeight) {
+  const at::Tensor weight = random({40});
+  const Tensors inputs = {random({6, 40}), random({6, 40})};
+  expect_same(
+      [&](const Tensors& in) {
+        return Tensors{ops::add_rms_norm(in[0], in[1], weight, kEps).normed};
+      },
+      [&](const Tensors& in) { return Tensors{plain_norm(in[0] + in[1], weight.to(in[0]))}; },
+      inputs);
+  expect_same(
+      [&](const Tensors& in) { return Tensors{ops::add_rms_norm(in[0], in[1], weight, kEps).sum}; },
+      [&](const Tensors& in) { return Tensors{in[0] + in[1]}; }, inputs);
+}
+
+TEST_P(Kernel, NormRoundsWhereTransformersDoesAndRepeatsItsBits) {
+  const at::Tensor x = random({200, 64});
+  const at::Tensor residual = random({200, 64});
+  const at::Tensor weight = random({64}).requires_grad_();
+  const at::Tensor sum = (x + residual).to(at::kFloat);
+  const at::Tensor unit = sum * (sum.square().mean(-1, true) + kEps).rsqrt();
+  const auto run = [&] { return ops::add_rms_norm(x, residual, weight, kEps).normed; };
+  const at::Tensor differs = ~at::isclose(run(), weight * unit.to(GetParam()), 1e-5, 0);
+  // The order of the sum of squares may tip a rare value over a rounding boundary.
+  EXPECT_LT(differs.sum().item<int64_t>(), 10);
+
+  const auto weight_gradient = [&] { return torch::autograd::grad({run()}, {weight}, {x})[0]; };
+  EXPECT_TRUE(at::equal(weight_gradient(), weight_gradient()));
+}
+
+TEST_P(Kernel, RopeOnStridedHeads) {
+  for (const auto& layout :
+       std::vector<std::array<int64_t, 2>>{{128, 64}, {128, 1}, {24, 0}, {6, 8}}) {
+    const int64_t width = layout[0];
+    const int64_t offset = layout[1];
+    SCOPED_TRACE(::testing::PrintToString(layout));
+    const at::Tensor angles = at::randn({19, width / 2}) * 3;
+    const ops::RotaryTable table{angles.cos().to(device()), angles.sin().to(device())};
+    expect_same(
+        [&](const Tensors& in) {
+          return Tensors{ops::rope(heads_of(in[0], offset, 3, width), table)};
+        },
+        [&](const Tensors& in) {
+          const Tensors halves = heads_of(in[0], offset, 3, width).chunk(2, 2);
+          const at::Tensor turn = at::polar(at::ones_like(angles), angles).unsqueeze(1);
+          const at::Tensor turned = at::complex(halves[0], halves[1]) * turn;
+          return Tensors{at::cat({at::real(turned), at::imag(turned)}, 2)};
+        },
+        {random({19, 512})});
+  }
+}
+
+TEST_P(Kernel, Swiglu) {
+  for (const auto& layout : std::vector<std::array<int64_t, 2>>{{352, 0}, {352, 1}, {13, 8}}) {
+    SCOPED_TRACE(::testing::PrintToString(layout));
+    const auto gate_up = [&](const Tensors& in) {
+      return in[0].narrow(1, layout[1], 2 * layout[0]);
+    };
+    expect_same([&](const Tensors& in) { return Tensors{ops::swiglu(gate_up(in))}; },
+                [&](const Tensors& in) {
+                  const Tensors halves = gate_up(in).chunk(2, 1);
+                  return Tensors{at::silu(halves[0]) * halves[1]};
+                },
+                {random({11, 720}) * 3});
+  }
+}
+
+TEST_P(Kernel, SwigluSaturatesWithoutNaN) {
+  const at::Tensor gate_up = at::tensor({-200.0, 200.0, 3.0, 2.0}).to(GetParam()).requires_grad_();
+  const at::Tensor result = ops::swiglu(gate_up.view({1, 4}));
+  result.sum().backward();
+  EXPECT_TRUE(close(result[0], at::tensor({0.0, 400.0})));
+  EXPECT_TRUE(close(gate_up.grad(), at::tensor({0.0, 2.0, 0.0, 200.0})));
+}
+
+TEST_P(Kernel, HeadLossForAnyChunking) {
+  // Targets, vocabulary and the rows of a chunk.
+  const std::vector<std::array<int64_t, 3>> cases = {
+      {7, 40, 0}, {7, 40, 3}, {5, 1031, 1}, {3, 17000, 2}};
+  for (const auto& sizes : cases) {
+    SCOPED_TRACE(::testing::PrintToString(sizes));
+    const at::Tensor labels = random_labels(sizes[0], sizes[1]);
+    labels[0] = 0;
+    labels[1] = sizes[1] - 1;
+    expect_same(
+        [&](const Tensors& in) {
+          return Tensors{ops::head_loss(in[0], in[1], labels, 0.3, sizes[2]).loss};
+        },
+        [&](const Tensors& in) {
+          return Tensors{0.3 * at::cross_entropy_loss(at::linear(in[0], in[1]), labels.cpu(), {},
+                                                      at::Reduction::Sum)};
+        },
+        {random({sizes[0], 16}), random({sizes[1], 16}) / 4});
+  }
+}
+
+TEST_P(Kernel, HeadLossSumsTheWeightGradientInFp32) {
+  // Each chunk adds a half to every element. In bf16 the sum would stop at 128.
+  const at::Tensor weight = at::zeros({2, 8}, GetParam()).requires_grad_();
+  const at::Tensor labels = at::zeros({300}, at::device(device()).dtype(at::kLong));
+  ops::head_loss(at::ones({300, 8}, GetParam()), weight, labels, 1, 1).loss.backward();
+  EXPECT_TRUE(close(weight.grad(), at::tensor({-150.0, 150.0}).unsqueeze(1).expand({2, 8})));
+}
+
+TEST_P(Kernel, HeadLossCountsTheFirstLargestLogit) {
+  // Ties inside a pack, between threads, between warps, and between two packs of one thread.
+  const std::vector<int64_t> first = {9, 5, 700, 16};
+  const std::vector<int64_t> second = {10, 40, 8200, 8208};
+  at::Tensor logits = at::zeros({4, 8800});
+  for (int row = 0; row < 4; ++row) logits[row][first[row]] = logits[row][second[row]] = 1;
+  EXPECT_EQ(loss_on(logits, first).correct.item<int64_t>(), 4);
+  EXPECT_EQ(loss_on(logits, second).correct.item<int64_t>(), 0);
+}
+
+TEST_P(Kernel, HeadLossTakesHugeLogitsAndPassesOnNonFiniteOnes) {
+  EXPECT_EQ(loss_on(at::tensor({-1024.0, 1024.0, 512.0}).view({1, 3}), {2}).loss.item<float>(),
+            512);
+  const double infinity = std::numeric_limits<double>::infinity();
+  EXPECT_EQ(loss_on(at::tensor({-infinity, 5.0}).view({1, 2}), {1}).loss.item<float>(), 0);
+  for (const double bad : {infinity, std::nan("")}) {
+    EXPECT_FALSE(
+        std::isfinite(loss_on(at::tensor({1.0, bad, 2.0}).view({1, 3}), {0}).loss.item<float>()));
+  }
+}
+
+}  // namespace
+}  // namespace shardwright::testing
