@@ -1,0 +1,12 @@
+add_executable(kernel_benchmark EXCLUDE_FROM_ALL kernels.cpp)
+shardwright_use_flags(kernel_benchmark)
+target_link_libraries(kernel_benchmark PRIVATE shardwright_ops shardwright_optim)
+
+if(SHARDWRIGHT_TESTS)
+  add_custom_target(check_kernels
+    COMMAND kernels_test --gtest_brief=1
+    COMMAND ops_test --gtest_brief=1
+    COMMAND adamw_update_test --gtest_brief=1
+    COMMAND kernel_benchmark
+    USES_TERMINAL)
+endif()
