@@ -1,0 +1,64 @@
+"""`shardwright checkpoint`. The tools are imported on use, since they load torch."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Describe, check and convert checkpoints.", no_args_is_help=True)
+
+Checkpoint = Annotated[
+    Path, typer.Argument(metavar="CKPT", help="A checkpoint, or a run's folder for its newest.")
+]
+
+
+class Format(StrEnum):
+    HF = "hf"
+    DCP = "dcp"
+    STATE = "state"
+
+
+@app.command()
+def inspect(
+    checkpoint: Checkpoint,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor too.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.")] = False,
+) -> None:
+    """Describe a checkpoint from its manifest."""
+    from shardwright.tools.inspect import describe, summary, tensor_table
+
+    description = describe(checkpoint)
+    if as_json:
+        print(json.dumps(description))
+        return
+    print(summary(description))
+    if tensors:
+        print(f"\n{tensor_table(description)}")
+
+
+@app.command()
+def verify(checkpoint: Checkpoint) -> None:
+    """Check every checksum. Names each damaged file and exits 2."""
+    from shardwright.tools.inspect import verify
+
+    print(verify(checkpoint))
+
+
+@app.command()
+def export(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, typer.Argument(help="The folder to write; for state, the file.")],
+    format: Annotated[
+        Format,
+        typer.Option(
+            help="hf: a Hugging Face model folder. dcp: PyTorch's distributed checkpoint, with the "
+            "optimizer's state. state: one safetensors file of fp32 weights and moments."
+        ),
+    ] = Format.HF,
+) -> None:
+    """Convert a checkpoint for other tools, in one process and little memory."""
+    from shardwright.tools.export import export
+
+    print(f"exported {export(checkpoint, out, format.value)} to {out}")

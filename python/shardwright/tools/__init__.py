@@ -1,0 +1,1 @@
+"""One-process tools that describe and convert checkpoints."""
