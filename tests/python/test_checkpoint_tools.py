@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -20,12 +21,13 @@ from shardwright._C import DeviceMesh
 from shardwright._C.checkpoint import Checkpointer, Metadata, Piece, Reader, Writer
 from shardwright.cli.checkpoint import app
 from shardwright.errors import InputError
+from shardwright.fingerprint import fingerprint
 from shardwright.tools.export_hf import export_hf
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 SAMPLES = Path(__file__).parents[1] / "checkpoint" / "samples" / "version-1"
-SETTINGS = {"lr": 0.01, "betas": [0.8, 0.9], "adam_eps": 1e-7, "weight_decay": 0.1}
+SETTINGS = {"lr": 0.01, "betas": [0.8, 0.9], "adam-eps": 1e-7, "weight-decay": 0.1}
 TOKENS = torch.arange(12).view(2, 6)
 
 
@@ -215,6 +217,48 @@ def test_hf_export_refuses_what_it_cannot_make_whole(tmp_path):
         run("export", write(tmp_path / "a", weights), tmp_path / "out")
     with pytest.raises(InputError, match="w holds -70000, too large"):
         run("export", write(tmp_path / "b", weights, {"torch_dtype": "float16"}), tmp_path / "out")
+
+
+@pytest.fixture
+def adapted(tmp_path, monkeypatch):
+    """PEFT's model of rank 2 and alpha 8 over a sharded base, and a checkpoint of its adapter."""
+    monkeypatch.setattr("shardwright.fingerprint.default_cache_dir", lambda: tmp_path / "cache")
+    base = tmp_path / "base"
+    new_model().save_pretrained(base, max_shard_size=1500)
+    config = LoraConfig(r=2, lora_alpha=8, target_modules=["q_proj", "up_proj"])
+    config.init_lora_weights = False
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    model.save_pretrained(tmp_path / "peft")
+    source = {"name": str(base), "hash": fingerprint(list(base.glob("*.safetensors")))}
+    files = (base / "config.json", tmp_path / "peft" / "adapter_config.json")
+    with Writer(tmp_path / "c") as writer:
+        for name, weight in get_peft_model_state_dict(model).items():
+            writer.add(Piece(name.removeprefix("base_model.model."), weight))
+        writer.commit(Metadata(model=json.dumps(source)), {f.name: f.read_bytes() for f in files})
+    return model
+
+
+def test_an_adapter_exports_for_peft(adapted, tmp_path):
+    run("export", tmp_path / "c", tmp_path / "out", "--format", "peft")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    loaded = PeftModel.from_pretrained(base, tmp_path / "out")
+    assert_same(loaded(TOKENS).logits, adapted(TOKENS).logits)
+    with pytest.raises(InputError, match="holds a whole model"):
+        run("export", tmp_path / "c", tmp_path / "base", "--format", "peft")
+
+
+def test_an_adapter_merges_as_in_peft_and_only_into_its_own_base(adapted, tmp_path):
+    run("export", tmp_path / "c", tmp_path / "out")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(merged.state_dict(), adapted.merge_and_unload().state_dict())
+
+    (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="--model gives its place"):
+        run("export", tmp_path / "c", tmp_path / "again")
+    with pytest.raises(InputError, match="does not hold the weights"):
+        run("export", tmp_path / "c", tmp_path / "again", "--model", tmp_path / "out")
+    run("export", tmp_path / "c", tmp_path / "again", "--model", tmp_path / "moved")
+    assert_same(*(load_file(tmp_path / out / "model.safetensors") for out in ("again", "out")))
 
 
 def test_pytorch_trains_on_from_a_dcp_export(saved, trained, tmp_path):

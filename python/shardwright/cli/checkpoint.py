@@ -16,6 +16,7 @@ Checkpoint = Annotated[
 
 class Format(StrEnum):
     HF = "hf"
+    PEFT = "peft"
     DCP = "dcp"
     STATE = "state"
 
@@ -53,12 +54,34 @@ def export(
     format: Annotated[
         Format,
         typer.Option(
-            help="hf: a Hugging Face model folder. dcp: PyTorch's distributed checkpoint, with the "
-            "optimizer's state. state: one safetensors file of fp32 weights and moments."
+            help="hf: a Hugging Face model folder, with any adapter merged. peft: a PEFT adapter. "
+            "dcp: PyTorch's distributed checkpoint, with the optimizer's state. "
+            "state: one safetensors file of fp32 weights and moments."
         ),
     ] = Format.HF,
+    model: Annotated[
+        str | None, typer.Option(help="Where an adapter's base model is, if it has moved.")
+    ] = None,
 ) -> None:
     """Convert a checkpoint for other tools, in one process and little memory."""
     from shardwright.tools.export import export
 
-    print(f"exported {export(checkpoint, out, format.value)} to {out}")
+    print(f"exported {export(checkpoint, out, format.value, model)} to {out}")
+
+
+@app.command("import")
+def import_(
+    source: Annotated[
+        Path, typer.Argument(metavar="SRC", help="A PyTorch DCP or Megatron checkpoint's folder.")
+    ],
+    out: Annotated[Path, typer.Argument(help="The checkpoint to write. Never overwritten.")],
+    model: Annotated[str, typer.Option(help="Hub name or folder; only config.json is needed.")],
+    revision: Annotated[str | None, typer.Option(help="The hub model's branch or commit.")] = None,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Leave out the optimizer's state.")
+    ] = False,
+) -> None:
+    """Convert another trainer's checkpoint, for `train --resume-from OUT`."""
+    from shardwright.importing import import_checkpoint
+
+    print(import_checkpoint(source, out, model, weights_only=weights_only, revision=revision))

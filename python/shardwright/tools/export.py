@@ -1,5 +1,6 @@
 """Converts a checkpoint to other formats, holding about one tensor in memory."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 
 from shardwright._C.checkpoint import Reader
 from shardwright.errors import InputError
+from shardwright.tools.adapter import export_peft, is_adapter
 from shardwright.tools.export_dcp import export_dcp
 from shardwright.tools.export_hf import export_hf
 from shardwright.tools.locate import open_checkpoint
@@ -33,15 +35,20 @@ def export_state(reader: Reader, out: Path) -> None:
         write_safetensors(file, tensors, {"step": str(reader.metadata.step)})
 
 
-_EXPORTERS = {"hf": export_hf, "dcp": export_dcp, "state": export_state}
-
-
-def export(checkpoint: Path, out: Path, format: str = "hf") -> Path:
+def export(checkpoint: Path, out: Path, format: str = "hf", model: str | None = None) -> Path:
     """Returns the checkpoint that was exported, which for a run's folder is its newest."""
-    if format not in _EXPORTERS:
-        raise InputError(f"there is no format '{format}': use one of {', '.join(_EXPORTERS)}")
+    exporters: dict[str, Callable[[Reader, Path], None]] = {
+        "hf": partial(export_hf, model=model),
+        "peft": export_peft,
+        "dcp": export_dcp,
+        "state": export_state,
+    }
+    if format not in exporters:
+        raise InputError(f"there is no format '{format}': use one of {', '.join(exporters)}")
     reader = open_checkpoint(checkpoint)
     if out.resolve().is_relative_to(reader.path.resolve()):
         raise InputError(f"{out} is inside the checkpoint: export to another place")
-    _EXPORTERS[format](reader, out)
+    if model is not None and not (format == "hf" and is_adapter(reader)):
+        raise InputError("--model is only for merging an adapter with --format hf: leave it out")
+    exporters[format](reader, out)
     return reader.path

@@ -59,15 +59,15 @@ class _LazyState:
 def _param_groups(run: Any, trained: list[TensorInfo]) -> list[dict[str, Any]]:
     """The trainer's two groups, with every key that this torch's AdamW expects."""
     settings = run.get("settings", {}) if isinstance(run, dict) else {}
-    if not {"lr", "betas", "adam_eps", "weight_decay"} <= settings.keys():
+    if not {"lr", "betas", "adam-eps", "weight-decay"} <= settings.keys():
         return []
     adamw = torch.optim.AdamW(
-        [torch.zeros(())], settings["lr"], tuple(settings["betas"]), settings["adam_eps"]
+        [torch.zeros(())], settings["lr"], tuple(settings["betas"]), settings["adam-eps"]
     )
     common = adamw.defaults | {"initial_lr": settings["lr"]}
     matrices = [info.name for info in trained if len(info.shape) >= 2]
     others = [info.name for info in trained if len(info.shape) < 2]
-    groups = ((matrices, settings["weight_decay"]), (others, 0.0))
+    groups = ((matrices, settings["weight-decay"]), (others, 0.0))
     return [common | {"params": names, "weight_decay": decay} for names, decay in groups if names]
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from shardwright._C.checkpoint import Reader
 from shardwright.errors import InputError
 from shardwright.hub import asset_files
+from shardwright.tools.adapter import ADAPTER_CONFIG, is_adapter, merged_weights
 from shardwright.tools.output import staged_folder
 from shardwright.tools.streaming import LazyTensor, write_safetensors
 
@@ -21,13 +23,16 @@ _OUR_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _OTHER_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*|adapter_config\.json")
 
 
-def export_hf(reader: Reader, out: Path, file_bytes: int = FILE_BYTES) -> None:
-    if any(".lora_" in info.name for info in reader.tensors()):
-        raise InputError(f"{reader.path} holds an adapter, not a whole model: use --format state")
-    write_model(reader, weights_of(reader, config_dtype(reader)), out, file_bytes)
+def export_hf(
+    reader: Reader, out: Path, model: str | None = None, file_bytes: int = FILE_BYTES
+) -> None:
+    """`model` is where an adapter's base is, if that has moved since the training."""
+    dtype = _config_dtype(reader)
+    weights = merged_weights(reader, model) if is_adapter(reader) else _stored_weights(reader)
+    _write_model(reader, [_in_dtype(weight, dtype) for weight in weights], out, file_bytes)
 
 
-def config_dtype(reader: Reader) -> torch.dtype | None:
+def _config_dtype(reader: Reader) -> torch.dtype | None:
     """The dtype that the model's config names, if any."""
     if "config.json" not in reader.asset_names():
         raise InputError(
@@ -42,20 +47,24 @@ def config_dtype(reader: Reader) -> torch.dtype | None:
     return dtype
 
 
-def weights_of(reader: Reader, dtype: torch.dtype | None) -> list[LazyTensor]:
+def _stored_weights(reader: Reader) -> list[LazyTensor]:
     """Tied weights come once, as transformers expects."""
-    weights = []
-    for info in reader.tensors():
-        wanted = dtype if dtype is not None and info.dtype().is_floating_point else info.dtype()
-        read = partial(_read_within, reader, info.name, wanted)
-        weights.append(LazyTensor(info.name, info.shape, wanted, read))
-    return weights
+    return [
+        LazyTensor(info.name, info.shape, info.dtype(), partial(reader.read, info.name))
+        for info in reader.tensors()
+    ]
 
 
-def write_model(reader: Reader, weights: list[LazyTensor], out: Path, file_bytes: int) -> None:
+def _in_dtype(weight: LazyTensor, dtype: torch.dtype | None) -> LazyTensor:
+    if dtype is None or not weight.dtype.is_floating_point:
+        return weight
+    return replace(weight, dtype=dtype, read=partial(_read_within, weight, dtype))
+
+
+def _write_model(reader: Reader, weights: list[LazyTensor], out: Path, file_bytes: int) -> None:
     files = _into_files(weights, file_bytes)
     with staged_folder(out, "config.json", _earlier_model) as folder:
-        for name in reader.asset_names():
+        for name in set(reader.asset_names()) - {ADAPTER_CONFIG}:
             (folder / name).write_bytes(reader.read_asset(name))
         for name, tensors in files.items():
             write_safetensors(folder / name, tensors, {})
@@ -67,14 +76,14 @@ def write_model(reader: Reader, weights: list[LazyTensor], out: Path, file_bytes
             (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _read_within(reader: Reader, name: str, dtype: torch.dtype) -> torch.Tensor:
-    values = reader.read(name)
+def _read_within(weight: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
+    values = weight.read()
     if dtype != values.dtype and values.numel() > 0 and values.dtype.itemsize > 1:
         for extreme in values.aminmax():
             if math.isfinite(extreme) and not math.isfinite(extreme.to(dtype)):
                 raise InputError(
-                    f"{name} holds {float(extreme):g}, too large for the {dtype} that the model's "
-                    "config names: use --format dcp or state"
+                    f"{weight.name} holds {float(extreme):g}, too large for the {dtype} that the "
+                    "model's config names: use --format dcp or state"
                 )
     return values
 

@@ -27,6 +27,7 @@ _DTYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _SLICE_ELEMENTS = 1 << 22
 
 
