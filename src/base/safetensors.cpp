@@ -145,6 +145,9 @@ SafetensorsHeader parse_safetensors_header(std::string_view bytes, uint64_t file
   }
   check_tensors_fill(header, bytes.size(), file_size);
   return header;
+} catch (const nlohmann::json::parse_error& error) {
+  // The parser's own message would quote the damaged bytes.
+  fail("its header is malformed at byte {}", kLengthBytes + error.byte);
 } catch (const nlohmann::json::exception& error) {
   fail("its header is malformed ({})", error.what());
 }

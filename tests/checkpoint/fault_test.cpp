@@ -18,55 +18,70 @@ namespace {
 using ::testing::AnyOf;
 using Spared = MemoryFiles::Spared;
 
-/// Makes the `change`-th change to the files on `victim` fail during a second save, and returns
-/// what that change was. Nothing, if the save made fewer.
-std::string fail_second_save(int victim, int change, bool background) {
-  MemoryFiles files;
-  save_steps(files, "/run", 1, {1});
-  std::string action;
+/// A second save, in a folder of its own, during which one change to the files failed.
+struct Trial {
+  Path folder;
+  std::string action;  ///< empty if the save made too few changes to meet the fault
   std::string fault;
   std::array<std::string, 2> errors;
-  const Warnings warnings;
+};
+
+/// Trial N fails the N-th change that `victim` makes.
+std::vector<Trial> fail_each_change(FileSystem& files, int victim, bool background) {
+  std::vector<Trial> trials(100);
+  for (size_t i = 0; i < trials.size(); ++i) trials[i].folder = "/run" + std::to_string(i);
   run_ranks(2, [&](const DeviceMesh& mesh) {
-    WatchedFiles faulty(files, [&](const std::string& what, const Path& path) {
-      if (mesh.rank() != victim || change-- != 0) return;
-      action = what;
-      fault = "cannot " + what + " " + path.string() + ": No space left on device";
-      throw IoError(fault);
+    Trial* trial = trials.data();
+    int64_t countdown = -1;
+    WatchedFiles faulty(files, [&](const std::string& action, const Path& path) {
+      if (mesh.rank() != victim || countdown-- != 0) return;
+      trial->action = action;
+      trial->fault = "cannot " + action + " " + path.string() + ": No space left on device";
+      throw IoError(trial->fault);
     });
     Checkpointer checkpointer(mesh, {.background = background, .keep = 1}, faulty);
-    try {
-      checkpointer.save_step("/run", state_at(2, mesh));
-      checkpointer.wait();
-    } catch (const IoError& error) {
-      errors[mesh.rank()] = error.what();
+    for (int64_t change = 0; change == 0 || !trial->action.empty(); ++change) {
+      trial = &trials.at(change);
+      if (mesh.rank() == 0) save_steps(files, trial->folder, 1, {1});
+      countdown = change;
+      try {
+        checkpointer.save_step(trial->folder, state_at(2, mesh));
+        checkpointer.wait();
+      } catch (const IoError& error) {
+        trial->errors[mesh.rank()] = error.what();
+      }
+      // The ranks meet again, which they could not if one had left the save early.
+      checkpointer.load_newest(trial->folder, state_at(99, mesh).pieces);
     }
-    // The two ranks meet again, which a rank that had left the save early could not.
-    checkpointer.load_newest("/run", state_at(99, mesh).pieces);
   });
-  SCOPED_TRACE(fault);
-  EXPECT_EQ(errors[0], errors[1]);
-  if (errors[0].empty()) {
-    EXPECT_EQ(resumed_step(*files.after_power_cut(Spared::nothing, ""), "/run"), 2);
-    EXPECT_THAT(warnings.text(), HasSubstr(fault)) << "only pruning may fail quietly";
+  std::erase_if(trials, [](const Trial& trial) { return trial.action.empty(); });
+  return trials;
+}
+
+void check_outcome(MemoryFiles& files, const Trial& trial, const std::string& warnings) {
+  SCOPED_TRACE(trial.fault);
+  EXPECT_EQ(trial.errors[0], trial.errors[1]);
+  if (trial.errors[0].empty()) {
+    EXPECT_EQ(resumed_step(*files.after_power_cut(Spared::nothing, ""), trial.folder), 2);
+    EXPECT_THAT(warnings, HasSubstr("not pruned: " + trial.fault));
   } else {
-    EXPECT_THAT(errors[0], HasSubstr(fault));
-    EXPECT_THAT(Reader("/run/step-1", files).verify(), IsEmpty());
-    EXPECT_THAT(resumed_step(files, "/run"), AnyOf(1, 2));
+    EXPECT_THAT(trial.errors[0], HasSubstr(trial.fault));
+    EXPECT_THAT(Reader(trial.folder / "step-1", files).verify(), IsEmpty());
+    EXPECT_THAT(resumed_step(files, trial.folder), AnyOf(1, 2));
   }
-  save_steps(files, "/run", 1, {3}, {.keep = 1});
-  EXPECT_THAT(files.list("/run"), ElementsAre("step-3"));
-  return action;
+  save_steps(files, trial.folder, 1, {3}, {.keep = 1});
+  EXPECT_THAT(files.list(trial.folder), ElementsAre("step-3"));
 }
 
 TEST(Faults, AFailureOfAnyChangeReachesAllRanksAndLosesNothing) {
   for (const bool background : {true, false}) {
     std::set<std::string> actions;
     for (const int victim : {0, 1}) {
-      for (int change = 0;; ++change) {
-        const std::string action = fail_second_save(victim, change, background);
-        if (action.empty()) break;
-        actions.insert(action);
+      MemoryFiles files;
+      const Warnings warnings;
+      for (const Trial& trial : fail_each_change(files, victim, background)) {
+        check_outcome(files, trial, warnings.text());
+        actions.insert(trial.action);
       }
     }
     EXPECT_THAT(actions, ElementsAre("create", "remove", "rename", "sync", "write"));
