@@ -10,6 +10,9 @@ namespace shardwright::ops {
 struct AttentionShape {
   int64_t heads = 1;
   int64_t kv_heads = 1;
+  /// The sliding window of the layers that have one, or 0. Any window gives the right result, but
+  /// the work is balanced only for this one and for none.
+  int64_t window = 0;
 };
 
 /// A batch of documents, divided over a context-parallel group. Every member makes the same one.
@@ -22,13 +25,17 @@ class ContextSplit {
   ContextSplit(const Group& group, std::vector<int64_t> document_lengths, AttentionShape shape,
                at::Device device);
 
-  /// For each token that this rank computes, its index in the batch. Never empty.
+  /// For each token that this rank computes, its index in the batch. Never empty, and in a larger
+  /// group not ascending.
   const std::vector<int64_t>& own_tokens() const;
 
   /// ops::attention over the whole batch, given and giving only this rank's tokens. Every member
-  /// calls it, and runs its backward.
+  /// calls it, and runs its backward, which sends the same whichever of q, k and v need gradients.
   at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                        int64_t window) const;
+
+  /// This rank's work in `attention`: how many (query, key, head) scores it needs.
+  int64_t attention_work(int64_t window) const;
 
  private:
   struct Plan;
