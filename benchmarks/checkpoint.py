@@ -4,6 +4,11 @@
 
 The state has the shapes of SmolLM2-135M: fp32 weights and two moments, 1.6 GB. Each time is that
 of the slowest rank, repeats are interleaved, and the first round is a warm-up.
+
+    disk    one file for each rank, written and synced
+    save    a blocking save, until it is committed
+    stall   a background save, until training could go on
+    load    from the page cache; ours checks its checksums
 """
 
 import argparse
@@ -113,22 +118,25 @@ def run_rank(rank: int, arguments: argparse.Namespace, folder: Path) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     state, clock, metadata = State(smollm2_units(arguments.layers)), Clock(), Metadata(1, "adamw")
     mesh = DeviceMesh(rank, ranks, torch.device("cpu"), store, [("shards", ranks)])
-    ours = Checkpointer(mesh, layout=arguments.optimizer_layout, require_finite=True)
+    options = {"layout": arguments.optimizer_layout, "require_finite": True}
+    blocking, background = (Checkpointer(mesh, background=on, **options) for on in (False, True))
     futures = []
 
     def disk() -> None:
         clock.measure("disk", lambda: write_plainly(path, state.buffers))
 
     def our_save_and_load() -> None:
-        clock.measure("save", lambda: (ours.save(path, state.pieces, metadata), ours.wait()))
-        clock.measure("load", lambda: ours.load(path, state.pieces))
+        clock.measure("save", lambda: blocking.save(path, state.pieces, metadata))
+        clock.measure("load", lambda: blocking.load(path, state.pieces))
 
     def their_save_and_load() -> None:
         clock.measure("dcp_save", lambda: dcp.save(state.dtensors, checkpoint_id=path))
         clock.measure("dcp_load", lambda: dcp.load(state.dtensors, checkpoint_id=path))
 
     def our_stall() -> None:
-        clock.measure("stall", lambda: ours.save(path, state.pieces, metadata), ours.wait)
+        clock.measure(
+            "stall", lambda: background.save(path, state.pieces, metadata), background.wait
+        )
 
     def their_stall() -> None:
         clock.measure(

@@ -10,6 +10,7 @@ add_library(fuzzed_readers OBJECT EXCLUDE_FROM_ALL
   ${checkpoint}/manifest.cpp ${checkpoint}/pieces.cpp ${checkpoint}/state.cpp)
 target_include_directories(fuzzed_readers SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
 target_link_libraries(fuzzed_readers PUBLIC shardwright_flags)
+set_target_properties(fuzzed_readers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # lint them once
 target_compile_options(fuzzed_readers PUBLIC
   -O1 -gline-tables-only -fsanitize=fuzzer-no-link,${sanitizers} -fno-sanitize-recover=all)
 
