@@ -37,4 +37,6 @@ target_include_directories(shardwright_cuda SYSTEM INTERFACE
   "${SHARDWRIGHT_NCCL_INCLUDE_DIR}" ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(shardwright_cuda INTERFACE
   "${Libtorch_LIBRARY_DIR}/libtorch_cuda.so" "${Libtorch_LIBRARY_DIR}/libc10_cuda.so" CUDA::cudart)
+# libtorch_cuda registers its kernels when it is loaded, so it must stay even if no symbol is used.
+target_link_options(shardwright_cuda INTERFACE "LINKER:--no-as-needed")
 set(SHARDWRIGHT_WITH_CUDA ON)

@@ -12,7 +12,7 @@ namespace shardwright {
 /// Throws an `E` with a formatted message.
 template <typename E = Error, typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw E(fmt::vformat(format, fmt::make_format_args(args...)));
+  throw E(fmt::format(format, std::forward<Args>(args)...));
 }
 
 }  // namespace shardwright

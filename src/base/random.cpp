@@ -27,6 +27,16 @@ float to_normal(uint64_t bits) {
   return std::sqrt(-2 * std::log(radius)) * std::cos(2 * std::numbers::pi_v<float> * turn);
 }
 
+template <typename ValueAt>
+void fill(const at::Tensor& into, const ValueAt& value_at) {
+  const at::Tensor values = at::empty(into.sizes(), at::kFloat);
+  auto* data = values.data_ptr<float>();
+  parallel_for(values.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) data[i] = value_at(i);
+  });
+  into.copy_(values);
+}
+
 }  // namespace
 
 RandomField::RandomField(uint64_t seed, std::string_view purpose, uint64_t round)
@@ -49,14 +59,15 @@ std::vector<int64_t> RandomField::permutation(int64_t count) const {
 }
 
 void RandomField::fill_normal(const at::Tensor& into, int64_t first_index, double deviation) const {
-  const at::Tensor values = at::empty(into.sizes(), at::kFloat);
-  float* data = values.data_ptr<float>();
-  parallel_for(values.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      data[i] = static_cast<float>(deviation) * to_normal(bits(first_index + i));
-    }
+  fill(into,
+       [&](int64_t i) { return static_cast<float>(deviation) * to_normal(bits(first_index + i)); });
+}
+
+void RandomField::fill_uniform(const at::Tensor& into, int64_t first_index, double bound) const {
+  fill(into, [&](int64_t i) {
+    return static_cast<float>(bound * 0x1p-63 *
+                              static_cast<double>(static_cast<int64_t>(bits(first_index + i))));
   });
-  into.copy_(values);
 }
 
 }  // namespace shardwright

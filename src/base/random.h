@@ -19,6 +19,8 @@ class RandomField {
   std::vector<int64_t> permutation(int64_t count) const;
   /// Fills `into` with the normal values at `first_index` onwards.
   void fill_normal(const at::Tensor& into, int64_t first_index, double deviation) const;
+  /// The same, uniform between -`bound` and `bound`.
+  void fill_uniform(const at::Tensor& into, int64_t first_index, double bound) const;
 
  private:
   uint64_t key_;

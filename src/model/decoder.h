@@ -1,0 +1,88 @@
+#pragma once
+
+#include "model/layout.h"
+#include "model/projection.h"
+#include "ops/context_attention.h"
+#include "shardwright/shard/engine.h"
+
+namespace shardwright {
+
+/// This rank's tokens of one forward pass. All tensors are int64, on the device.
+struct Batch {
+  ops::ContextSplit split;
+  at::Tensor tokens;
+  at::Tensor positions;     ///< in each token's own document
+  at::Tensor predictors;    ///< the indices of the tokens whose next token is a target
+  at::Tensor labels;        ///< those targets
+  at::Tensor dropout_keys;  ///< random bits for each token; undefined for no dropout
+};
+
+struct DecoderOptions {
+  ShardOptions sharding;
+  WrapPolicy wrap_policy;
+  LoraConfig lora;
+  /// Keep only each layer's input, and run the layer again in backward.
+  bool recompute = false;
+};
+
+/// A Llama-style decoder whose weights are units of an engine. They start as zeros.
+class Decoder {
+ public:
+  Decoder(DecoderConfig config, DecoderOptions options, Engine& engine);
+
+  const DecoderConfig& config() const { return config_; }
+  const ModelLayout& layout() const { return layout_; }
+  const Engine& engine() const { return engine_; }
+  ShardedParameter& parameter(const WeightInfo& weight) const {
+    return *parameters_.at(weight.name);
+  }
+
+  /// `scale` times the sum of the losses of the batch's targets.
+  ops::HeadLoss loss(const Batch& batch, double scale);
+  /// What the head would see for each token.
+  at::Tensor hidden_states(const Batch& batch);
+
+ private:
+  struct Layer {
+    Unit* unit;  ///< null where the wrap policy made none, as are the two below
+    Unit* attention_unit;
+    Unit* mlp_unit;
+    int64_t window;
+    at::Tensor attention_norm;
+    at::Tensor mlp_norm;
+    at::Tensor query_norm;
+    at::Tensor key_norm;
+    Projection qkv;
+    Projection output;
+    Projection gate_up;
+    Projection down;
+  };
+
+  struct Inputs {
+    Batch batch;
+    ops::RotaryTable rotary;
+  };
+
+  /// The latest output and the residual. Their sum is left for the next norm's kernel.
+  using Stream = std::vector<at::Tensor>;
+
+  void add_units();
+  Layer make_layer(const WeightsByName& weights, int64_t index) const;
+  Unit* unit_at(const std::string& path) const;
+  template <typename Forward>
+  auto within(Unit* unit, const Forward& forward);
+
+  at::Tensor run_body(const Batch& batch);
+  Stream run_layer(const Layer& layer, const Stream& stream, const Inputs& inputs);
+  at::Tensor attend(const Layer& layer, const at::Tensor& x, const Inputs& inputs) const;
+
+  DecoderConfig config_;
+  DecoderOptions options_;
+  ModelLayout layout_;
+  Engine& engine_;
+  std::map<std::string, Unit*> units_;
+  std::map<std::string, ShardedParameter*> parameters_;
+  std::vector<Layer> layers_;
+};
+
+}  // namespace shardwright

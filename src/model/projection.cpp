@@ -1,0 +1,65 @@
+#include "model/projection.h"
+
+#include <ATen/ATen.h>
+
+#include "base/random.h"
+
+namespace shardwright {
+namespace {
+
+at::Tensor keys_for_features(const std::string& path, const at::Tensor& lora_a) {
+  const RandomField field(0, path);
+  std::vector<int64_t> keys(lora_a.size(1));
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = static_cast<int64_t>(field.bits(i));
+  return at::tensor(keys).to(lora_a.device());
+}
+
+/// The mask is a hash of each element's token and feature, and so the same on any mesh.
+at::Tensor drop_out(const at::Tensor& x, const at::Tensor& token_keys,
+                    const at::Tensor& feature_keys, double rate) {
+  constexpr int64_t kOddMultiplier = 0x2545f4914f6cdd1d;
+  const at::Tensor bits = token_keys.unsqueeze(1).bitwise_xor(feature_keys).mul_(kOddMultiplier);
+  bits.bitwise_xor_(bits.bitwise_right_shift(32)).mul_(kOddMultiplier);
+  const auto threshold = static_cast<int64_t>((rate - 0.5) * 0x1p64);
+  return x * bits.ge(threshold) / (1 - rate);
+}
+
+}  // namespace
+
+Projection::Projection(const WeightsByName& weights, const std::string& parent,
+                       const std::vector<std::string>& names, const LoraConfig& lora)
+    : dropout_(lora.dropout) {
+  for (const std::string& name : names) {
+    const std::string path = std::string(parent).append(".").append(name);
+    const at::Tensor& weight = weights_.emplace_back(weights.at(path + ".weight"));
+    if (weights.contains(path + ".bias")) biases_.push_back(weights.at(path + ".bias"));
+    if (!weights.contains(path + ".lora_A.weight")) {
+      lora_b_.push_back(at::empty({weight.size(0), 0}, weight.options()));
+      continue;
+    }
+    lora_a_.push_back(weights.at(path + ".lora_A.weight"));
+    lora_b_.push_back(weights.at(path + ".lora_B.weight"));
+    if (dropout_ > 0) feature_keys_.push_back(keys_for_features(path, lora_a_.back()));
+    scale_ = lora.alpha / static_cast<double>(lora.rank);
+  }
+}
+
+at::Tensor Projection::project_down(const at::Tensor& x, const at::Tensor& dropout_keys) const {
+  if (dropout_ == 0 || !dropout_keys.defined()) return ops::linear(x, lora_a_);
+  std::vector<at::Tensor> parts;
+  for (size_t i = 0; i < lora_a_.size(); ++i) {
+    parts.push_back(
+        ops::linear(drop_out(x, dropout_keys, feature_keys_[i], dropout_), {lora_a_[i]}));
+  }
+  return at::cat(parts, 1);
+}
+
+at::Tensor Projection::operator()(const at::Tensor& x, const at::Tensor& dropout_keys) const {
+  at::Tensor y = ops::linear(x, weights_, biases_);
+  if (lora_a_.empty()) return y;
+  // The zeros of the block matrix cost less than a pass over y for each adapter would.
+  const at::Tensor up = lora_b_.size() == 1 ? lora_b_.front() : at::block_diag(lora_b_);
+  return y.addmm_(project_down(x, dropout_keys), up.t(), /*beta=*/1, scale_);
+}
+
+}  // namespace shardwright

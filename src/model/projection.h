@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+
+#include "model/config.h"
+
+namespace shardwright {
+
+using WeightsByName = std::map<std::string, at::Tensor>;
+
+/// Linear layers with one input, run as one product, with their adapters.
+class Projection {
+ public:
+  /// The layers are `parent`.`names`[i]; their outputs lie side by side.
+  Projection(const WeightsByName& weights, const std::string& parent,
+             const std::vector<std::string>& names, const LoraConfig& lora);
+
+  /// `dropout_keys` has a random int64 for each token; if undefined, there is no dropout.
+  at::Tensor operator()(const at::Tensor& x, const at::Tensor& dropout_keys) const;
+
+ private:
+  at::Tensor project_down(const at::Tensor& x, const at::Tensor& dropout_keys) const;
+
+  std::vector<at::Tensor> weights_;
+  std::vector<at::Tensor> biases_;
+  std::vector<at::Tensor> lora_a_;
+  std::vector<at::Tensor> lora_b_;  ///< one for each layer; with no columns if it is not adapted
+  std::vector<at::Tensor> feature_keys_;  ///< for each A, a random int64 for each input
+  double scale_ = 0;
+  double dropout_;
+};
+
+}  // namespace shardwright
