@@ -1,0 +1,16 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "shardwright/comm/world.h"
+
+namespace shardwright {
+
+/// The GPUs that torch sees, and the back end that this build has for them.
+nlohmann::json describe_machine();
+
+/// Runs each collective that training uses and checks its result; throws if one is wrong. Returns
+/// each collective's time.
+nlohmann::json examine(const World& world);
+
+}  // namespace shardwright

@@ -1,0 +1,27 @@
+#include "train/front.h"
+
+#include "train/process.h"
+
+namespace shardwright {
+
+Front::Front(const Path& folder)
+    : folder_(folder), events_(local_file_system().open_to_append(folder / "events.jsonl")) {}
+
+nlohmann::json Front::read_job() const {
+  return nlohmann::json::parse(local_file_system().read_text(folder_ / "job.json"));
+}
+
+void Front::send(const std::string& kind, nlohmann::json event) {
+  event["event"] = kind;
+  // One write for each line, so that the lines of different ranks never mix.
+  const std::string line =
+      event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+  const std::lock_guard lock(mutex_);
+  events_->append(std::as_bytes(std::span(line)));
+}
+
+bool Front::stop_is_requested() const {
+  return stop_was_signalled() || local_file_system().exists(folder_ / "stop");
+}
+
+}  // namespace shardwright

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "data/packing.h"
+#include "model/decoder.h"
+#include "shardwright/checkpoint/checkpointer.h"
+#include "shardwright/optim/adamw_update.h"
+#include "shardwright/optim/schedule.h"
+
+namespace shardwright {
+
+inline const std::string kContextDim = "context";
+
+/// Where the model comes from, and how it is laid out.
+struct ModelJob {
+  Path assets;   ///< the config and tokenizer files that go with every save
+  Path weights;  ///< a model folder; empty for random weights, or where a checkpoint gives them
+  Path adapter;  ///< a PEFT adapter to go on from, or empty
+  DecoderOptions options;
+  std::vector<MeshDim> mesh;
+
+  DecoderConfig read_config() const;
+};
+
+struct OptimizerJob {
+  AdamWSettings adamw;
+  double clip = 0;
+  Schedule::Kind schedule = Schedule::Kind::cosine;
+  double min_lr = 0;
+  std::optional<int64_t> warmup_steps;
+  std::optional<double> warmup_ratio;
+  int64_t max_bad_steps = 1;
+};
+
+struct DataJob {
+  Path train_tokens;
+  Path eval_tokens;  ///< empty for no evaluation
+  DataSettings settings;
+  int64_t global_batch = 1;
+  int64_t micro_batch = 1;
+  std::optional<int64_t> steps;
+  double epochs = 1;
+  int64_t eval_every = 0;  ///< 0 is only after the last step
+};
+
+/// The run's folder, and what is saved in it and loaded at the start. A 0 turns its setting off.
+struct RunJob {
+  Path out;  ///< empty for a benchmark, which stores nothing
+  checkpoint::SaveOptions saving;
+  int64_t save_every_steps = 0;
+  double save_every_seconds = 0;
+  std::optional<int64_t> stop_after;
+  double time_limit_seconds = 0;
+  Path resume_from;
+  bool weights_only = false;
+  std::optional<int64_t> skip_samples;
+  at::ScalarType export_dtype = at::kFloat;
+  /// By flag name, the values that make this run the run that it is.
+  nlohmann::json identity;
+  std::vector<std::string> allowed_changes;
+  nlohmann::json base_model;
+};
+
+/// What the command asks of a rank, with every default filled in. The command writes it as JSON,
+/// and both are of one version, so it is no stored format.
+struct Job {
+  static Job from_json(const nlohmann::json& json);
+
+  ModelJob model;
+  OptimizerJob optimizer;
+  DataJob data;
+  RunJob run;
+};
+
+ModelJob model_job_from(const nlohmann::json& json);
+
+}  // namespace shardwright

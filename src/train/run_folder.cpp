@@ -1,0 +1,136 @@
+#include "train/run_folder.h"
+
+#include <sys/file.h>
+
+#include <cstring>
+#include <thread>
+
+#include "base/check.h"
+#include "shardwright/base/log.h"
+#include "shardwright/checkpoint/folder.h"
+
+namespace shardwright {
+namespace {
+
+const std::string kLockName = ".lock";
+const std::string kSettingsName = "run.json";
+const std::string kSettingsDraftName = ".run.json.tmp";
+const std::string kFinalName = "final";
+const std::string kFinalDraftName = ".final.tmp";
+
+std::string describe_change(const std::string& name, const nlohmann::json& was,
+                            const nlohmann::json& now) {
+  if (name == "data" || name == "adapter") {
+    return fmt::format("the content of --{} has changed", name);
+  }
+  if (name == "model") return "the config of --model has changed";
+  if (name == "model-weights") return "the weights of --model have changed";
+  const auto shown = [](const nlohmann::json& value) {
+    return value.is_null() ? "not set" : value.dump();
+  };
+  return fmt::format("--{} was {} and is now {}", name, shown(was), shown(now));
+}
+
+void check_is_ours(const Path& out) {
+  if (!std::filesystem::exists(out)) return;
+  if (!std::filesystem::is_directory(out))
+    fail<InputError>("--out {} is a file: give a folder", out.string());
+  if (std::filesystem::exists(out / kSettingsName) ||
+      !checkpoint::committed_steps(out / "checkpoints").empty())
+    return;
+  for (const std::string& name : local_file_system().list(out)) {
+    if (name == kLockName || name == kSettingsDraftName || name == "checkpoints") continue;
+    fail<InputError>("--out {} holds {} and is no run's folder. Give a new or empty one.",
+                     out.string(), name);
+  }
+}
+
+void take_lock(FILE* lock, const Path& out) {
+  // The ranks of a job that was just killed may need a moment to go.
+  for (int tries = 0; ::flock(::fileno(lock), LOCK_EX | LOCK_NB) != 0; ++tries) {
+    if (errno != EWOULDBLOCK) {
+      return log_warning(fmt::format("{} cannot be locked ({}): start only one job there at a time",
+                                     out.string(), std::strerror(errno)));
+    }
+    if (tries == 20)
+      fail<InputError>("another job is using {}: wait for it, or give another --out", out.string());
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+}  // namespace
+
+void check_same_run(const nlohmann::json& earlier, const RunJob& job, const Path& source) {
+  std::vector<std::string> changes;
+  std::string flags;
+  for (const auto& item : earlier.items()) {
+    const std::string& name = item.key();
+    const nlohmann::json now = job.identity.value(name, item.value());
+    if (now == item.value() ||
+        std::count(job.allowed_changes.begin(), job.allowed_changes.end(), name) > 0)
+      continue;
+    changes.push_back(describe_change(name, item.value(), now));
+    flags += " --allow-change " + name;
+  }
+  if (changes.empty()) return;
+  fail<InputError>(
+      "{} belongs to a different run: {}. For a new run give another --out; to go on with the "
+      "change add{}",
+      source.string(), fmt::join(changes, "; "), flags);
+}
+
+RunFolder::RunFolder(const RunJob& job) : job_(job) {
+  check_is_ours(job.out);
+  std::error_code ignored;  // opening the lock gives the reason
+  std::filesystem::create_directories(job.out, ignored);
+  lock_.reset(std::fopen((job.out / kLockName).c_str(), "ae"));
+  if (!lock_)
+    fail<InputError>("cannot write in --out {}: {}", job.out.string(), std::strerror(errno));
+  take_lock(lock_.get(), job.out);
+
+  const Path settings = job.out / kSettingsName;
+  if (!local_file_system().exists(settings)) return;
+  const auto earlier =
+      nlohmann::json::parse(local_file_system().read_text(settings), nullptr, false);
+  if (!earlier.contains("settings")) {
+    fail<InputError>("{} was not written by shardwright: give another --out", settings.string());
+  }
+  check_same_run(earlier["settings"], job, job.out);
+}
+
+void RunFolder::record_settings() const {
+  const nlohmann::json record{
+      {"version", 1}, {"settings", job_.identity}, {"model", job_.base_model}};
+  local_file_system().write_text(job_.out / kSettingsDraftName, record.dump(2) + "\n");
+  local_file_system().rename(job_.out / kSettingsDraftName, job_.out / kSettingsName);
+}
+
+bool RunFolder::has_final() const {
+  return local_file_system().exists(job_.out / kFinalName);
+}
+
+void RunFolder::set_final_aside(int64_t step) const {
+  if (!has_final()) return;
+  Path kept = job_.out / fmt::format("{}-step-{}", kFinalName, step);
+  while (local_file_system().exists(kept)) kept += "+";
+  local_file_system().rename(job_.out / kFinalName, kept);
+  log_info(fmt::format("the earlier export is now {}", kept.string()));
+}
+
+Path RunFolder::begin_final() const {
+  Path draft = job_.out / kFinalDraftName;
+  local_file_system().remove_all(draft);
+  local_file_system().create_directories(draft);
+  return draft;
+}
+
+void RunFolder::commit_final(const checkpoint::Assets& assets) const {
+  FileSystem& files = local_file_system();
+  const Path draft = job_.out / kFinalDraftName;
+  for (const auto& [name, content] : assets) files.write_text(draft / name, content);
+  files.sync_directory(draft);
+  files.rename(draft, job_.out / kFinalName);
+  files.sync_directory(job_.out);
+}
+
+}  // namespace shardwright

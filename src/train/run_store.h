@@ -1,0 +1,54 @@
+#pragma once
+
+#include "shardwright/optim/adamw.h"
+#include "train/metrics.h"
+#include "train/run_folder.h"
+
+namespace shardwright {
+
+/// How far a run has come. With the weights and moments, this is all of its state.
+struct Progress {
+  int64_t step = 0;
+  int64_t samples = 0;
+  double elapsed_seconds = 0;
+};
+
+/// All that a run keeps on disk: its folder, metrics, checkpoints and export. Every rank has one
+/// and makes the same calls.
+class RunStore {
+ public:
+  RunStore(const Job& job, const DeviceMesh& mesh, const Decoder& decoder, const AdamW& optimizer);
+
+  /// Loads the run's newest sound checkpoint, else --resume-from. Nothing if there is neither.
+  std::optional<Progress> load();
+  /// Readies the folder for the steps from `start` to `total_steps`.
+  void begin(const Progress& start, int64_t total_steps);
+  void record(const nlohmann::json& step);
+
+  /// Returns once there is a snapshot. A step that is saved already is not saved again.
+  void save(const Progress& progress);
+  /// Whether this rank has heard that a background save failed. wait() then throws.
+  bool save_failed() const { return checkpointer_.failed(); }
+  void wait() { checkpointer_.wait(); }
+  /// Writes final/, unless the run had finished before.
+  void export_final();
+
+ private:
+  /// Runs `action` on rank 0, and throws what it throws on every rank.
+  void on_first_rank(const std::function<void()>& action) const;
+  checkpoint::Loaded load_resume_from();
+  void accept(const Path& path, const checkpoint::Metadata& metadata) const;
+  checkpoint::Assets read_assets(bool for_export) const;
+
+  const Job& job_;
+  DeviceMesh mesh_;
+  const Decoder& decoder_;
+  std::vector<checkpoint::Piece> pieces_;
+  std::optional<RunFolder> folder_;
+  std::optional<MetricsFile> metrics_;
+  checkpoint::Checkpointer checkpointer_;
+  Path checkpoints_;
+  int64_t saved_step_ = -1;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,113 @@
+#include "train/step.h"
+
+#include <ATen/ATen.h>
+
+namespace shardwright {
+namespace {
+
+enum Total { kLoss, kCorrect, kNorm, kTotalCount };
+
+void add_to(const at::Tensor& totals, const ops::HeadLoss& result) {
+  totals[kLoss].add_(result.loss.detach());
+  totals[kCorrect].add_(result.correct);
+}
+
+std::optional<uint64_t> dropout_seed_of(const Job& job) {
+  if (job.model.options.lora.dropout == 0) return std::nullopt;
+  return job.data.settings.seed;
+}
+
+}  // namespace
+
+QueuedStep::QueuedStep(const at::Tensor& on_device, int64_t targets, int64_t tokens)
+    : on_host_(
+          at::empty(on_device.sizes(), at::dtype(at::kDouble).pinned_memory(!on_device.is_cpu()))),
+      targets_(targets),
+      tokens_(tokens) {
+  on_host_.copy_(on_device, /*non_blocking=*/true);
+  copied_ = Stream::current(on_device.device()).record();
+}
+
+StepFigures QueuedStep::read() const {
+  copied_.synchronize();
+  const auto* totals = on_host_.const_data_ptr<double>();
+  return {totals[kLoss], totals[kNorm], static_cast<int64_t>(totals[kCorrect]), targets_, tokens_};
+}
+
+StepRunner::StepRunner(const Job& job, const DeviceMesh& mesh, Engine& engine, Decoder& decoder,
+                       AdamW& optimizer)
+    : job_(job),
+      mesh_(mesh),
+      data_peers_(mesh.host_group({kReplicaDim, kShardDim})),
+      engine_(engine),
+      decoder_(decoder),
+      optimizer_(optimizer),
+      batches_(mesh.group({kContextDim}), decoder.config(), mesh.device(), dropout_seed_of(job)) {}
+
+StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position,
+                                         int64_t count) const {
+  Share share{.passes = ceil_div(ceil_div(count, data_peers_.size()), job_.data.micro_batch)};
+  std::array<int64_t, 2> counts{};
+  for (int64_t index = data_peers_.rank(); index < count; index += data_peers_.size()) {
+    for (const Row& row : share.samples.emplace_back(order.at(position + index)).rows) {
+      counts[0] += row.targets();
+      counts[1] += row.size();
+    }
+  }
+  data_peers_.all_reduce(at::from_blob(counts.data(), {2}, at::kLong), "count the targets").wait();
+  share.targets = counts[0];
+  share.tokens = counts[1];
+  return share;
+}
+
+std::span<const Sample> StepRunner::micro_batch(const Share& share, int64_t pass) const {
+  const int64_t have = std::ssize(share.samples);
+  const int64_t first = std::min(have, pass * job_.data.micro_batch);
+  return std::span(share.samples).subspan(first, std::min(job_.data.micro_batch, have - first));
+}
+
+at::Tensor StepRunner::new_totals() const {
+  return at::zeros({kTotalCount}, at::device(mesh_.device()).dtype(at::kDouble));
+}
+
+// In two stages, on communicators that exist already.
+void StepRunner::sum_over_mesh(const at::Tensor& totals) const {
+  engine_.groups().shards.all_reduce(totals, "sum the loss").wait();
+  engine_.groups().replicas.all_reduce(totals, "sum the loss").wait();
+}
+
+QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count) {
+  const Share share = take_share(order, position, count);
+  const at::Tensor totals = new_totals();
+  if (share.targets == 0) return {totals, 0, share.tokens};
+
+  for (int64_t pass = 0; pass < share.passes; ++pass) {
+    const bool last = pass + 1 == share.passes;
+    engine_.set_backward_settings(
+        {.sync_replicas = last,
+         .reshard_after_backward = last || job_.model.options.sharding.reshard_after_forward});
+    const ops::HeadLoss result = decoder_.loss(batches_.make(micro_batch(share, pass)),
+                                               1 / static_cast<double>(share.targets));
+    result.loss.backward();
+    add_to(totals, result);
+  }
+  sum_over_mesh(totals);
+  totals[kNorm].copy_(optimizer_.step(job_.optimizer.clip));
+  engine_.zero_grad();
+  return {totals, share.targets, share.tokens};
+}
+
+StepFigures StepRunner::evaluate(SampleOrder& order) {
+  const at::NoGradGuard no_grad;
+  const Share share = take_share(order, 0, order.samples_per_epoch());
+  const at::Tensor totals = new_totals();
+  for (int64_t pass = 0; pass < share.passes; ++pass) {
+    Batch batch = batches_.make(micro_batch(share, pass));
+    batch.dropout_keys.reset();
+    add_to(totals, decoder_.loss(batch, 1 / static_cast<double>(share.targets)));
+  }
+  sum_over_mesh(totals);
+  return QueuedStep(totals, share.targets, share.tokens).read();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "shardwright/base/stream.h"
+#include "shardwright/optim/adamw.h"
+#include "train/batch.h"
+#include "train/job.h"
+
+namespace shardwright {
+
+/// The figures of one step over the whole mesh, the same on every rank.
+struct StepFigures {
+  double loss = 0;
+  double grad_norm = 0;
+  int64_t correct = 0;
+  int64_t targets = 0;
+  int64_t tokens = 0;
+};
+
+/// A step that the device may still be working on.
+class QueuedStep {
+ public:
+  /// `on_device` is fp64 (loss, correct, norm).
+  QueuedStep(const at::Tensor& on_device, int64_t targets, int64_t tokens);
+
+  /// Blocks until the device has done the step.
+  StepFigures read() const;
+
+ private:
+  at::Tensor on_host_;
+  Event copied_;
+  int64_t targets_;
+  int64_t tokens_;
+};
+
+/// Runs steps and evaluations. A step is the sum of token losses over the global batch, divided
+/// once by the global count of targets, so that no mesh or micro-batch changes it.
+class StepRunner {
+ public:
+  StepRunner(const Job& job, const DeviceMesh& mesh, Engine& engine, Decoder& decoder,
+             AdamW& optimizer);
+
+  /// Trains on the `count` samples from `position`, without waiting for the device. A step with no
+  /// target changes nothing.
+  QueuedStep train(SampleOrder& order, int64_t position, int64_t count);
+  /// Over one epoch, each sample once. The gradient norm is 0.
+  StepFigures evaluate(SampleOrder& order);
+
+ private:
+  /// This rank's samples of a global batch, with the counts of the whole batch.
+  struct Share {
+    std::vector<Sample> samples;
+    int64_t passes = 0;  ///< the same on every rank
+    int64_t targets = 0;
+    int64_t tokens = 0;
+  };
+
+  Share take_share(SampleOrder& order, int64_t position, int64_t count) const;
+  std::span<const Sample> micro_batch(const Share& share, int64_t pass) const;
+  at::Tensor new_totals() const;
+  void sum_over_mesh(const at::Tensor& totals) const;
+
+  const Job& job_;
+  DeviceMesh mesh_;
+  Group data_peers_;  ///< on the host: one rank for each distinct share
+  Engine& engine_;
+  Decoder& decoder_;
+  AdamW& optimizer_;
+  BatchMaker batches_;
+};
+
+}  // namespace shardwright
