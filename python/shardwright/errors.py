@@ -7,3 +7,15 @@ class InputError(ValueError):
 
 class CommError(RuntimeError):
     """Another rank failed, fell silent, or did something else than this one."""
+
+
+class UnsupportedError(InputError, NotImplementedError):
+    """An argument or method of an interface that we stand in for, which we don't implement."""
+
+
+class RunError(RuntimeError):
+    """A job failed for another reason than its input. A command prints it and exits 1."""
+
+
+class Stopped(Exception):
+    """A run stopped early, with nothing lost. A command exits 75."""

@@ -1,0 +1,84 @@
+"""The `shardwright` command. Each subcommand imports what it needs, so that --help is quick."""
+
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import shardwright
+from shardwright._native import check_installed_torch
+from shardwright.cli import checkpoint
+from shardwright.cli.flags import spell_out, with_settings
+from shardwright.errors import InputError, RunError, Stopped
+from shardwright.train.settings import Settings
+
+
+def _train(settings: Settings) -> None:
+    """Train or fine-tune a language model. Running the same command again resumes it."""
+    from shardwright.train.run import train
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, _stop_before_training)
+    train(settings)
+
+
+def _stop_before_training(_number: int, _frame: object) -> None:
+    raise Stopped("stopped while no rank was training: the same command goes on")
+
+
+def _bench(settings: Settings) -> None:
+    """Time training steps on random weights and tokens. The last line is JSON."""
+    from shardwright.train.bench import bench
+
+    bench(settings)
+
+
+def _doctor(settings: Settings) -> None:
+    """Show versions, devices and back ends, and test the collectives."""
+    from shardwright.train.doctor import doctor
+
+    doctor(settings)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(shardwright.__version__)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", is_eager=True, callback=_show_version, help="Show it and exit."),
+    ] = False,
+) -> None:
+    """Fully sharded data-parallel training."""
+
+
+app = typer.Typer(
+    callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+app.command("train")(with_settings(_train))
+app.command("bench")(with_settings(_bench))
+app.command("doctor")(
+    with_settings(_doctor, ("nproc", "nnodes", "node_rank", "rdzv_endpoint", "timeout", "device"))
+)
+app.add_typer(checkpoint.app, name="checkpoint")
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    try:
+        check_installed_torch()
+        app(spell_out(sys.argv[1:]), prog_name="shardwright")
+    except InputError as error:
+        _exit(2, f"error: {error}")
+    except (RunError, OSError, ImportError) as error:
+        _exit(1, f"error: {error}")
+    except Stopped as stop:
+        _exit(75, str(stop) or "stopped")

@@ -1,0 +1,125 @@
+"""LoRA's settings, from flags or from a PEFT adapter, and as PEFT reads them."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardwright.errors import InputError
+from shardwright.train.settings import Settings, flag_of
+
+CONFIG_NAME = "adapter_config.json"
+WEIGHTS_NAME = "adapter_model.safetensors"
+_LINEAR_LAYERS = ("down_proj", "gate_proj", "k_proj", "o_proj", "q_proj", "up_proj", "v_proj")
+# PEFT settings that change the mathematics when they are on.
+_NOT_IMPLEMENTED = (
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "fan_in_fan_out",
+    "layer_replication",
+    "lora_bias",
+    "modules_to_save",
+    "rank_pattern",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_dora",
+    "use_qalora",
+    "use_rslora",
+    "arrow_config",
+    "use_bdlora",
+)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Rank 0 is full fine-tuning."""
+
+    rank: int = 0
+    alpha: float = 0.0
+    dropout: float = 0.0
+    targets: list[str] = field(default_factory=list)
+
+    def peft_config(self, base: str, revision: str | None) -> dict[str, Any]:
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base,
+            "revision": revision,
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "lora_dropout": self.dropout,
+            "target_modules": self.targets,
+            "bias": "none",
+        }
+
+
+def resolve_lora(settings: Settings) -> Lora:
+    if settings.adapter is not None:
+        return _of_adapter(settings.adapter, settings)
+    if not settings.lora_rank:
+        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+            if getattr(settings, name) is not None and settings.lora_rank is None:
+                raise InputError(f"{flag_of(name)} has no effect without LoRA: give --lora-rank")
+        return Lora()
+    alpha = 2 * settings.lora_rank if settings.lora_alpha is None else settings.lora_alpha
+    return Lora(settings.lora_rank, alpha, settings.lora_dropout or 0.0, _targets(settings))
+
+
+def _targets(settings: Settings) -> list[str]:
+    named = sorted(set(settings.lora_targets or ()))
+    return list(_LINEAR_LAYERS) if named in ([], ["all-linear"]) else named
+
+
+def _of_adapter(folder: Path, settings: Settings) -> Lora:
+    config = _read_config(folder / CONFIG_NAME)
+    dropout = (
+        config.get("lora_dropout", 0.0) if settings.lora_dropout is None else settings.lora_dropout
+    )
+    lora = Lora(
+        config.get("r", 8), config.get("lora_alpha", 8), dropout, _adapted_layers(folder, config)
+    )
+    given = {"lora_rank": settings.lora_rank, "lora_alpha": settings.lora_alpha}
+    given_targets = _targets(settings) if settings.lora_targets else None
+    for name, value in (given | {"lora_targets": given_targets}).items():
+        if value is not None and value != (own := getattr(lora, name.removeprefix("lora_"))):
+            raise InputError(
+                f"{flag_of(name)} is {value}, but --adapter has {own}: leave the flag out"
+            )
+    return lora
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config: dict[str, Any] = dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(
+            f"cannot read {path} ({error}): give --adapter a PEFT adapter's folder"
+        ) from None
+    refused = [name for name in _NOT_IMPLEMENTED if config.get(name)]
+    refused += [
+        name
+        for name, plain in (("peft_type", "LORA"), ("bias", "none"))
+        if config.get(name, plain) != plain
+    ]
+    if refused:
+        raise InputError(
+            f"{refused[0]} is {config[refused[0]]!r} in {path}, but only plain LoRA is "
+            "implemented: merge that adapter with PEFT, and train from the result"
+        )
+    return config
+
+
+def _adapted_layers(folder: Path, config: dict[str, Any]) -> list[str]:
+    """PEFT has several ways to choose layers. Beyond a plain list, the weights show the result."""
+    listed = config.get("target_modules")
+    narrowed = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    if isinstance(listed, list) and not narrowed:
+        return sorted(listed)
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(folder / WEIGHTS_NAME, "numpy") as weights:
+            names = list(weights.keys())
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {folder / WEIGHTS_NAME} ({error}): copy it again") from None
+    return sorted({name.removeprefix("base_model.model.").partition(".lora_")[0] for name in names})
