@@ -9,6 +9,17 @@ constexpr int kNanByte = 0xff;  // all ones is a NaN in every floating dtype
 
 }  // namespace
 
+at::Tensor window(const at::Tensor& base, int64_t byte_offset, at::IntArrayRef shape,
+                  at::ScalarType dtype) {
+  const auto item = static_cast<int64_t>(c10::elementSize(dtype));
+  const int64_t start = base.storage_offset() * base.element_size() + byte_offset;
+  at::Tensor part = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(base.storage()), base.key_set(), c10::scalarTypeToTypeMeta(dtype));
+  part.unsafeGetTensorImpl()->set_storage_offset(start / item);
+  part.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  return part;
+}
+
 at::Tensor BufferPool::take(int64_t bytes) {
   if (bytes == 0) return {};
   // A much larger buffer is left alone: its own user would otherwise allocate a second one.
@@ -31,7 +42,7 @@ at::Tensor Carver::take(int64_t rows, int64_t columns, at::ScalarType dtype) {
   const int64_t size = rows * columns * static_cast<int64_t>(c10::elementSize(dtype));
   const int64_t start = std::exchange(bytes_, bytes_ + aligned_bytes(size));
   if (!buffer_.defined()) return {};
-  return buffer_.narrow(0, start, size).view(dtype).view({rows, columns});
+  return window(buffer_, start, {rows, columns}, dtype);
 }
 
 }  // namespace shardwright

@@ -11,6 +11,18 @@ constexpr int64_t aligned_bytes(int64_t bytes) {
   return (bytes + 127) / 128 * 128;
 }
 
+/// Contiguous memory of `base`, from `byte_offset` on, as another tensor. It costs a tenth of
+/// narrow() and view(), which add up to most of a small unit's host time.
+at::Tensor window(const at::Tensor& base, int64_t byte_offset, at::IntArrayRef shape,
+                  at::ScalarType dtype);
+
+/// `count` elements of a contiguous tensor, or as many as it has from `first` on.
+inline at::Tensor elements(const at::Tensor& base, int64_t first, int64_t count) {
+  first = std::min(first, base.numel());
+  return window(base, first * base.element_size(), {std::min(count, base.numel() - first)},
+                base.scalar_type());
+}
+
 /// Byte buffers that are used again and never freed, so that memory is fixed after the first steps.
 ///
 /// Note [Buffers and streams]

@@ -59,8 +59,12 @@ void Engine::unshard(Unit& unit, bool wait) {
   scheduler_->unshard(unit, wait);
 }
 
+void Engine::expose(Unit& unit) {
+  scheduler_->expose(unit);
+}
+
 void Engine::reshard(Unit& unit) {
-  scheduler_->reshard(unit);
+  scheduler_->reshard_on_request(unit);
 }
 
 void Engine::reshard() {
@@ -75,12 +79,26 @@ void Engine::zero_grad() {
   scheduler_->zero_grad();
 }
 
+bool Engine::is_busy() const {
+  return scheduler_->is_busy();
+}
+
+void Engine::recover() {
+  scheduler_->recover();
+}
+
 at::Tensor Engine::gather_weight(const ShardedParameter& parameter) const {
   const PlainTensorScope plain;
-  const at::Tensor shard = parameter.padded_shard().to(groups().device);
+  at::Tensor shard = parameter.padded_shard().to(groups().device);
+  const int64_t missing = parameter.padded_size() - shard.numel();
+  if (missing > 0) shard = at::constant_pad_nd(shard, {0, missing});
   const at::Tensor padded = at::empty({shard.numel() * groups().shards.size()}, shard.options());
   groups().shards.all_gather({padded}, {shard}, "gather " + parameter.name()).wait();
   return padded.narrow(0, 0, parameter.full().numel()).view(parameter.shape());
+}
+
+void Engine::on_backward_begin(std::function<void()> callback) {
+  scheduler_->on_backward_begin = std::move(callback);
 }
 
 void Engine::on_backward_end(std::function<void()> callback) {

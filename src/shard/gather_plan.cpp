@@ -2,35 +2,40 @@
 
 #include <ATen/ATen.h>
 
+#include "base/check.h"
+
 namespace shardwright {
 
 GatherPlan::GatherPlan(Unit& unit, ShardContext& context)
     : context_(context),
       label_("gather " + unit.name()),
       point_to_point_(context.uses_point_to_point(unit.options())) {
+  const int ranks = context.groups.shards.size();
   for (ShardedParameter& parameter : unit.parameters()) {
     const at::Tensor& shard = parameter.padded_shard();
     const at::Tensor& full = parameter.full();
-    const bool is_whole = context.groups.shards.size() == 1 && shard.dtype() == full.dtype() &&
-                          shard.device() == full.device();
+    const bool is_whole =
+        ranks == 1 && shard.dtype() == full.dtype() && shard.device() == full.device();
     if (is_whole || full.numel() == 0) {
       whole_.push_back(&parameter);
       continue;
     }
-    Place& place = places_.emplace_back(Place{&parameter, shard.numel() * full.element_size()});
-    if (context.packs(unit.options(), place.bytes)) {
-      place.packed_at = std::exchange(packed_bytes_, packed_bytes_ + aligned_bytes(place.bytes));
+    const int64_t bytes = parameter.padded_size() * full.element_size();
+    Place& place = places_.emplace_back(Place{&parameter, bytes, std::nullopt, buffer_bytes_});
+    buffer_bytes_ += aligned_bytes(bytes * ranks);
+    if (context.packs(unit.options(), bytes)) {
+      place.packed_at = std::exchange(packed_.bytes, packed_.bytes + aligned_bytes(bytes));
+    } else {
+      messages_.push_back({place.offset, bytes});
     }
   }
-  Carver measure;
-  carve(measure);
-  buffer_bytes_ = measure.bytes();
+  packed_.offset = buffer_bytes_;
+  buffer_bytes_ += packed_.bytes * ranks;
+  if (packed_.bytes > 0) messages_.push_back(packed_);
 }
 
-void GatherPlan::carve(Carver& carver) {
-  const int ranks = context_.groups.shards.size();
-  for (Place& place : places_) place.rows = carver.take(ranks, place.bytes, at::kByte);
-  packed_ = carver.take(ranks, packed_bytes_, at::kByte);
+at::Tensor GatherPlan::bytes_at(int64_t offset, int64_t bytes) const {
+  return elements(buffer_, offset, std::min(bytes, std::max<int64_t>(buffer_bytes_ - offset, 0)));
 }
 
 void GatherPlan::start() {
@@ -40,52 +45,81 @@ void GatherPlan::start() {
   state_ = State::gathering;
   if (places_.empty()) return;
   buffer_ = context_.pool.take(buffer_bytes_);
-  Carver carver(buffer_);
-  carve(carver);
-  work_.launch(
-      context_.gather_stream, context_.compute_stream(), [&] { return post(); },
-      [this] { unpack(); });
+  const Stream compute = context_.compute_stream();
+  if (part_.defined()) {
+    work_.launch(
+        context_.gather_stream, compute, [&] { return post_parts(); }, nullptr);
+  } else {
+    work_.launch(
+        context_.gather_stream, compute, [&] { return post(); }, [this] { unpack(); });
+  }
+}
+
+void GatherPlan::cast_own_rows() {
+  const int rank = context_.groups.shards.rank();
+  std::vector<at::Tensor> shards;
+  std::vector<at::Tensor> own_rows;
+  for (const Place& place : places_) {
+    const int64_t offset = place.packed_at
+                               ? packed_.offset + rank * packed_.bytes + *place.packed_at
+                               : place.offset + rank * place.bytes;
+    shards.push_back(place.parameter->padded_shard());
+    own_rows.push_back(
+        window(buffer_, offset, {shards.back().numel()}, place.parameter->full().scalar_type()));
+  }
+  at::_foreach_copy_(own_rows, shards, /*non_blocking=*/true);
 }
 
 Pending GatherPlan::post() {
+  cast_own_rows();
   const Group& group = context_.groups.shards;
-  std::vector<at::Tensor> shards;
-  std::vector<at::Tensor> own_rows;
-  std::vector<at::Tensor> messages;
-  for (const Place& place : places_) {
-    const at::Tensor row = place.packed_at
-                               ? packed_[group.rank()].narrow(0, *place.packed_at, place.bytes)
-                               : place.rows[group.rank()];
-    own_rows.push_back(row.view(place.parameter->full().scalar_type()));
-    shards.push_back(place.parameter->padded_shard());
-    if (!place.packed_at) messages.push_back(place.rows);
-  }
-  if (packed_bytes_ > 0) messages.push_back(packed_);
-  at::_foreach_copy_(own_rows, shards, /*non_blocking=*/true);
   if (group.size() == 1) return {};
-
-  if (!point_to_point_) {
-    std::vector<at::Tensor> inputs;
-    for (at::Tensor& rows : messages)
-      inputs.push_back(std::exchange(rows, rows.view(-1))[group.rank()]);
-    return group.all_gather(messages, inputs, label_);
+  if (point_to_point_) return exchange_rows(messages_, 0, group.size());
+  std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> inputs;
+  for (const auto& [offset, bytes] : messages_) {
+    outputs.push_back(bytes_at(offset, bytes * group.size()));
+    inputs.push_back(bytes_at(offset + group.rank() * bytes, bytes));
   }
+  return group.all_gather(std::move(outputs), std::move(inputs), label_);
+}
+
+Pending GatherPlan::exchange_rows(const std::vector<Rows>& messages, int first_rank,
+                                  int ranks) const {
+  const Group& group = context_.groups.shards;
+  const int own = group.rank() - first_rank;
   std::vector<Message> sends;
   std::vector<Message> receives;
-  for (const at::Tensor& rows : messages) {
-    for (int step = 1; step < group.size(); ++step) {
-      const int peer = (group.rank() + step) % group.size();
-      sends.push_back({peer, rows[group.rank()]});
-      receives.push_back({peer, rows[peer]});
+  for (const auto& [offset, bytes] : messages) {
+    for (int step = 1; step < ranks; ++step) {
+      const int other = (own + step) % ranks;
+      sends.push_back({first_rank + other, bytes_at(offset + own * bytes, bytes)});
+      receives.push_back({first_rank + other, bytes_at(offset + other * bytes, bytes)});
     }
   }
   return group.exchange(sends, receives, label_);
 }
 
 void GatherPlan::unpack() {
+  if (packed_.bytes == 0) return;
+  const int ranks = context_.groups.shards.size();
+  const at::Tensor packed = window(buffer_, packed_.offset, {ranks, packed_.bytes}, at::kByte);
   for (const Place& place : places_) {
-    if (place.packed_at) place.rows.copy_(packed_.narrow(1, *place.packed_at, place.bytes));
+    if (!place.packed_at) continue;
+    window(buffer_, place.offset, {ranks, place.bytes}, at::kByte)
+        .copy_(packed.narrow(1, *place.packed_at, place.bytes));
   }
+}
+
+int64_t GatherPlan::part_bytes() const {
+  return aligned_bytes(ceil_div(packed_.offset, part_ranks_));
+}
+
+Pending GatherPlan::post_parts() {
+  const int rank = context_.groups.shards.rank();
+  const at::Tensor own = bytes_at(rank % part_ranks_ * part_bytes(), part_bytes());
+  own.copy_(elements(part_, 0, own.numel()));
+  return exchange_rows({{0, part_bytes()}}, rank - rank % part_ranks_, part_ranks_);
 }
 
 void GatherPlan::wait() {
@@ -93,19 +127,38 @@ void GatherPlan::wait() {
   if (state_ == State::gathered) return;
   const PlainTensorScope plain;
   work_.join(context_.compute_stream());
-  for (const Place& place : places_) place.parameter->bind(place.rows.data_ptr());
+  context_.pool.give_back(part_);
+  auto* const start = buffer_.defined() ? buffer_.data_ptr<uint8_t>() : nullptr;
+  for (const Place& place : places_) place.parameter->bind(start + place.offset);
   for (ShardedParameter* parameter : whole_) parameter->bind(parameter->padded_shard().data_ptr());
   state_ = State::gathered;
 }
 
 void GatherPlan::release() {
-  if (state_ == State::sharded) return;
+  if (state_ == State::sharded && !part_.defined()) return;
   const PlainTensorScope plain;
   work_.join(context_.compute_stream());
   for (const Place& place : places_) place.parameter->release();
   for (ShardedParameter* parameter : whole_) parameter->release();
   context_.pool.give_back(buffer_);
+  context_.pool.give_back(part_);
   state_ = State::sharded;
+}
+
+void GatherPlan::release_over(int ranks) {
+  const Group& group = context_.groups.shards;
+  if (group.size() % ranks != 0) {
+    fail<InputError>("reshard_over is {}: it must divide the {} shard ranks", ranks, group.size());
+  }
+  const PlainTensorScope plain;
+  part_ranks_ = ranks;
+  at::Tensor part = context_.pool.take(part_bytes());
+  if (part.defined()) {
+    const at::Tensor own = bytes_at(group.rank() % ranks * part_bytes(), part_bytes());
+    elements(part, 0, own.numel()).copy_(own);
+  }
+  release();
+  part_ = std::move(part);
 }
 
 }  // namespace shardwright

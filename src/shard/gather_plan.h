@@ -19,17 +19,30 @@ class GatherPlan {
   /// Starts if need be. Afterwards the compute stream may read the full parameters.
   void wait();
   void release();
+  /// Releases, but keeps this rank's part of the buffer, so that the next gather needs only its run
+  /// of `ranks` neighbours. release() forgets the part.
+  void release_over(int ranks);
 
  private:
+  /// Equal rows in the buffer, one for each rank.
+  struct Rows {
+    int64_t offset;
+    int64_t bytes;
+  };
+
   struct Place {
     ShardedParameter* parameter;
     int64_t bytes;                     ///< of one rank's row
     std::optional<int64_t> packed_at;  ///< its column in the shared message
-    at::Tensor rows;                   ///< while not sharded
+    int64_t offset = 0;                ///< of its rows in the buffer
   };
 
-  void carve(Carver& carver);
+  at::Tensor bytes_at(int64_t offset, int64_t bytes) const;
+  void cast_own_rows();
   Pending post();
+  Pending exchange_rows(const std::vector<Rows>& messages, int first_rank, int ranks) const;
+  Pending post_parts();
+  int64_t part_bytes() const;
   void unpack();
 
   ShardContext& context_;
@@ -38,12 +51,14 @@ class GatherPlan {
   std::vector<Place> places_;
   /// These need no buffer: one rank holds all of each, on the device and in the compute dtype.
   std::vector<ShardedParameter*> whole_;
-  int64_t packed_bytes_ = 0;
+  Rows packed_{};
+  std::vector<Rows> messages_;
   int64_t buffer_bytes_ = 0;
 
   State state_ = State::sharded;
   at::Tensor buffer_;
-  at::Tensor packed_;
+  at::Tensor part_;
+  int part_ranks_ = 0;
   SideWork work_;
 };
 

@@ -11,10 +11,11 @@ GradientLayout lay_out(const std::vector<ShardedParameter*>& parameters,
                        const ShardOptions& options, const ShardContext& context) {
   GradientLayout layout;
   for (const ShardedParameter* parameter : parameters) {
-    const int64_t size = parameter->padded_shard().numel();
+    const int64_t size = parameter->padded_size();
     layout.slots.push_back(
         {.padded_size = size,
-         .full_size = parameter->full().numel(),
+         .full_size = parameter->is_on_every_rank() ? context.groups.shards.size()
+                                                    : parameter->full().numel(),
          .packed = context.packs(options, size * parameter->full().element_size())});
   }
   for (const bool packed : {true, false}) {
@@ -36,22 +37,39 @@ GradientBucket::GradientBucket(Unit& unit, std::vector<ShardedParameter*> parame
       context_(context),
       parameters_(std::move(parameters)),
       layout_(lay_out(parameters_, unit.options(), context)),
+      dtype_(parameters_.front()->shard().scalar_type()),
       deferred_(size()),
-      seen_(size()) {
-  const at::ScalarType dtype = parameters_.front()->shard().scalar_type();
-  accumulator_ = at::zeros({layout_.size}, context.shard_memory(unit.options(), dtype));
+      seen_(size()) {}
+
+void GradientBucket::allocate_accumulator() {
+  accumulator_ = at::empty({layout_.size}, context_.shard_memory(unit_.options(), dtype_));
   for (size_t i = 0; i < size(); ++i) {
-    const at::Tensor& shard = parameters_[i]->shard();
+    const int64_t start = layout_.slots[i].offset * accumulator_.element_size();
     parameters_[i]->gradient_ =
-        accumulator_.narrow(0, layout_.slots[i].offset, shard.numel()).view_as(shard);
+        window(accumulator_, start, parameters_[i]->shard().sizes(), dtype_);
   }
+}
+
+void GradientBucket::release_accumulator() {
+  finish_reduction();
+  replicas_.wait();
+  accumulator_.reset();
+  for (ShardedParameter* parameter : parameters_) {
+    parameter->gradient_.reset();
+    parameter->clear_gradient();
+  }
+  summed_over_replicas_ = true;
 }
 
 at::Tensor GradientBucket::take_gradient(size_t index) {
   at::Tensor gradient = std::exchange(parameters_[index]->full().mutable_grad(), {});
   at::Tensor earlier = std::exchange(deferred_[index], {});
   if (!gradient.defined()) return earlier;
-  gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).detach().contiguous().view(-1);
+  gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).contiguous();
+  gradient = elements(gradient.resolve_conj().resolve_neg(), 0, gradient.numel());
+  // Each rank owns one element of the copies.
+  if (parameters_[index]->is_on_every_rank())
+    gradient = gradient.repeat(layout_.slots[index].full_size);
   return earlier.defined() ? earlier.add_(gradient) : gradient;
 }
 
@@ -59,7 +77,7 @@ void GradientBucket::defer() {
   const PlainTensorScope plain;
   for (size_t i = 0; i < size(); ++i) {
     const at::Tensor gradient = take_gradient(i);
-    if (gradient.defined()) deferred_[i] = gradient.to(accumulator_.scalar_type());
+    if (gradient.defined()) deferred_[i] = gradient.to(dtype_);
   }
   has_deferred_ = true;
 }
@@ -71,8 +89,7 @@ std::unique_ptr<ReducePlan> GradientBucket::plan(std::vector<at::Tensor> gradien
                             ? group.is_gloo()
                             : options.reduction == Reduction::exchange;
   if (exchange || group.size() == 1) return plan_exchange(group, layout_, std::move(gradients));
-  return plan_sum(group, layout_, std::move(gradients),
-                  options.reduce_dtype.value_or(accumulator_.scalar_type()));
+  return plan_sum(group, layout_, std::move(gradients), options.reduce_dtype.value_or(dtype_));
 }
 
 void GradientBucket::start_reduction() {
@@ -80,22 +97,23 @@ void GradientBucket::start_reduction() {
   const PlainTensorScope plain;
   const Label label = "reduce " + unit_.name();
   context_.announce(label);
+  if (!accumulator_.defined()) allocate_accumulator();
 
   at::TensorOptions wire = parameters_.front()->full().options();
-  if (std::exchange(has_deferred_, false)) wire = wire.dtype(accumulator_.dtype());
+  if (std::exchange(has_deferred_, false)) wire = wire.dtype(dtype_);
   std::vector<at::Tensor> gradients;
   for (size_t i = 0; i < size(); ++i) {
-    const at::Tensor gradient = take_gradient(i);
+    at::Tensor gradient = take_gradient(i);
     if (gradient.defined()) seen_[i] = true;
-    gradients.push_back(gradient.defined() ? gradient.to(wire.dtype())
-                                           : at::zeros({layout_.slots[i].full_size}, wire));
+    if (!gradient.defined()) gradient = at::zeros({layout_.slots[i].full_size}, wire);
+    gradients.push_back(gradient.dtype() == wire.dtype() ? gradient : gradient.to(wire.dtype()));
   }
   plan_ = plan(std::move(gradients));
 
   const auto carve = [&](Carver carver) {
     plan_->carve(carver);
     if (accumulator_.device() != context_.groups.device) {
-      device_total_ = carver.take(1, layout_.size, accumulator_.scalar_type());
+      device_total_ = carver.take(1, layout_.size, dtype_);
     }
     return carver.bytes();
   };

@@ -32,10 +32,13 @@ class GradientBucket {
   void settle(const uint8_t* had_gradient);
   /// Forgets all that has not reached the accumulator.
   void drop_unreduced();
+  /// Forgets all that has, and lets go of its memory.
+  void release_accumulator();
 
  private:
   at::Tensor take_gradient(size_t index);
   std::unique_ptr<ReducePlan> plan(std::vector<at::Tensor> gradients) const;
+  void allocate_accumulator();
   bool prepare_accumulator();
   void accumulate(bool overwrite);
   void start_replicas(const at::Tensor& total);
@@ -44,7 +47,8 @@ class GradientBucket {
   ShardContext& context_;
   std::vector<ShardedParameter*> parameters_;
   GradientLayout layout_;
-  at::Tensor accumulator_;
+  at::ScalarType dtype_;
+  at::Tensor accumulator_;  ///< made by the first reduction that needs it
 
   std::vector<at::Tensor> deferred_;
   bool has_deferred_ = false;  ///< the same on every rank, unlike the contents of `deferred_`

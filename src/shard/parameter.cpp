@@ -32,6 +32,16 @@ at::Tensor tensor_without_memory(const ParameterSpec& spec, const at::TensorOpti
   return tensor;
 }
 
+/// `spec` has the shape that the shard should have.
+void check_shard(const ParameterSpec& spec) {
+  const at::Tensor& shard = spec.shard;
+  if (shard.sizes() == spec.shape && shard.dtype() == spec.dtype && shard.is_contiguous()) return;
+  fail<InputError>(
+      "this rank's shard of {} must be contiguous {} of shape {}, but is {} of shape {}", spec.name,
+      c10::toString(spec.dtype), spec.shape, c10::toString(shard.scalar_type()),
+      shard.sizes().vec());
+}
+
 }  // namespace
 
 ShardedParameter::ShardedParameter(ParameterSpec spec, at::Tensor padded_shard, int rank, int ranks,
@@ -39,12 +49,23 @@ ShardedParameter::ShardedParameter(ParameterSpec spec, at::Tensor padded_shard, 
     : name_(spec.name),
       rows_(shard_rows(row_count(spec.shape), rank, ranks)),
       padded_shard_(std::move(padded_shard)),
-      full_(tensor_without_memory(spec, compute)) {
+      padded_size_(ceil_div(row_count(spec.shape), ranks) * row_width(spec.shape)),
+      full_(tensor_without_memory(spec, compute)),
+      home_(full_.variable_data()) {
   full_.set_requires_grad(spec.requires_grad);
-  const int64_t owned = rows_.size() * row_width(spec.shape);
-  if (spec.shape.empty()) spec.shape.emplace_back();
-  spec.shape.front() = rows_.size();
-  shard_ = padded_shard_.narrow(0, 0, owned).view(spec.shape);
+  if (spec.shape.empty() && spec.shard.defined() && spec.shard.dim() == 0) {
+    rows_ = {0, 1};
+  } else {
+    if (spec.shape.empty()) spec.shape.emplace_back();
+    spec.shape.front() = rows_.size();
+  }
+  if (spec.shard.defined()) {
+    check_shard(spec);
+    shard_ = spec.shard.variable_data();
+    padded_shard_ = shard_.view(-1);
+  } else {
+    shard_ = padded_shard_.narrow(0, 0, c10::multiply_integers(spec.shape)).view(spec.shape);
+  }
 }
 
 // The full tensor may outlive the buffer that it points into.
@@ -63,13 +84,15 @@ void ShardedParameter::adopt(at::Tensor tensor) {
 }
 
 void ShardedParameter::bind(void* data) {
-  c10::StorageImpl& storage = *full_.storage().unsafeGetStorageImpl();
+  c10::StorageImpl& storage = *home_.storage().unsafeGetStorageImpl();
   refuses_reads(storage) = false;
   storage.set_data_ptr_noswap(c10::DataPtr(data, storage.device()));
+  // cuDNN's RNNs, and code that assigns `.data`, leave the tensor pointing at a copy of their own.
+  if (!full_.storage().is_alias_of(home_.storage())) full_.set_data(home_);
 }
 
 void ShardedParameter::release() {
-  c10::StorageImpl& storage = *full_.storage().unsafeGetStorageImpl();
+  c10::StorageImpl& storage = *home_.storage().unsafeGetStorageImpl();
   refuses_reads(storage) = true;
   storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
 }

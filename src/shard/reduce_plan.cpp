@@ -1,6 +1,7 @@
 #include "shard/reduce_plan.h"
 
 #include <ATen/ATen.h>
+#include <ATen/ScalarOps.h>
 
 namespace shardwright {
 namespace {
@@ -9,6 +10,11 @@ namespace {
 void add_term(const at::Tensor& total, const at::Tensor& term, double scale, bool overwrite) {
   if (!overwrite) {
     total.add_(term, scale);
+    return;
+  }
+  if (term.dtype() == total.dtype()) {
+    at::Tensor out = total;
+    at::mul_out(out, term, at::native::wrapped_scalar_tensor(scale));
     return;
   }
   total.copy_(term);
@@ -43,14 +49,14 @@ class ExchangePlan final : public ReducePlan {
       }
       for (size_t i = 0; i < gradients_.size(); ++i) {
         const at::Tensor own = layout_.slots[i].part_of(gradients_[i], rank);
-        add_term(total.narrow(0, layout_.slots[i].offset, own.numel()), own, scale, first);
+        add_term(elements(total, layout_.slots[i].offset, own.numel()), own, scale, first);
       }
     }
   }
 
  private:
   at::Tensor row_of(const at::Tensor& rows, int peer) const {
-    return rows[peer < group_.rank() ? peer : peer - 1];
+    return elements(rows, (peer < group_.rank() ? peer : peer - 1) * rows.size(1), rows.size(1));
   }
 
   void add_messages_for(int peer) {
@@ -60,15 +66,15 @@ class ExchangePlan final : public ReducePlan {
       const GradientSlot& slot = layout_.slots[i];
       const at::Tensor theirs = slot.part_of(gradients_[i], peer);
       if (slot.packed) {
-        outgoing.narrow(0, slot.offset, theirs.numel()).copy_(theirs);
+        elements(outgoing, slot.offset, theirs.numel()).copy_(theirs);
         continue;
       }
       const int64_t mine = slot.part_of(gradients_[i], group_.rank()).numel();
       sends_.push_back({peer, theirs});
-      receives_.push_back({peer, incoming.narrow(0, slot.offset, mine)});
+      receives_.push_back({peer, elements(incoming, slot.offset, mine)});
     }
     sends_.push_back({peer, outgoing});
-    receives_.push_back({peer, incoming.narrow(0, 0, layout_.packed_size)});
+    receives_.push_back({peer, elements(incoming, 0, layout_.packed_size)});
   }
 
   const Group& group_;
@@ -101,19 +107,24 @@ class SumPlan final : public ReducePlan {
   Pending post(const Label& label) override {
     std::vector<at::Tensor> outputs;
     std::vector<at::Tensor> inputs;
+    std::vector<at::Tensor> staged;
+    std::vector<at::Tensor> sources;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const GradientSlot& slot = layout_.slots[i];
-      inputs.push_back(inputs_[i].view(-1));
-      outputs.push_back(sums_[0].narrow(0, slot.offset, slot.padded_size));
+      const int64_t padded = inputs_[i].numel();
+      inputs.push_back(elements(inputs_[i], 0, padded));
+      outputs.push_back(elements(sums_, slot.offset, slot.padded_size));
       if (inputs_[i].is_same(gradients_[i])) continue;
-      inputs.back().slice(0, 0, slot.full_size).copy_(gradients_[i]);
-      inputs.back().slice(0, slot.full_size).zero_();
+      staged.push_back(elements(inputs_[i], 0, slot.full_size));
+      sources.push_back(gradients_[i]);
+      if (padded > slot.full_size) elements(inputs_[i], slot.full_size, padded).zero_();
     }
+    if (!staged.empty()) at::_foreach_copy_(staged, sources);
     return group_.reduce_scatter(outputs, inputs, label);
   }
 
   void add_to(const at::Tensor& total, double scale, bool overwrite) override {
-    add_term(total, sums_[0], scale, overwrite);
+    add_term(total, elements(sums_, 0, layout_.size), scale, overwrite);
   }
 
  private:

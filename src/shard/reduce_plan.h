@@ -13,7 +13,7 @@ struct GradientSlot {
 
   /// The part of a flat full gradient that `rank` owns.
   at::Tensor part_of(const at::Tensor& gradient, int rank) const {
-    return gradient.slice(0, rank * padded_size, (rank + 1) * padded_size);
+    return elements(gradient, rank * padded_size, padded_size);
   }
 };
 

@@ -49,6 +49,15 @@ void Scheduler::begin_pass() {
   pass_->trains = at::GradMode::is_enabled();
 }
 
+// A gradient that reaches a parameter by no output of its unit must still be reduced.
+void Scheduler::watch_new_trainables(Unit& unit) {
+  for (ShardedParameter* parameter : unit.bucket_new_trainables()) {
+    parameter->full().register_hook([self = weak_from_this()](const at::Tensor& /*gradient*/) {
+      if (const auto scheduler = self.lock()) scheduler->begin_backward();
+    });
+  }
+}
+
 void Scheduler::enter_one(const std::shared_ptr<CallRecord>& call) {
   Unit& unit = *call->unit;
   // A recomputed call may come on one rank only, and is then gathered already.
@@ -56,9 +65,9 @@ void Scheduler::enter_one(const std::shared_ptr<CallRecord>& call) {
   pass_->order.push_back(&unit);
   start_fresh_gather(unit);
   unit.fresh_in_pass_ = pass_number_;
-  if (Unit* next = expected_next()) {
-    start_fresh_gather(*next);
-    if (!pass_->is_recompute) pass_->prefetched.push_back(next);
+  if (Unit* next = expected_next()) prefetch(*next);
+  if (!pass_->is_recompute) {
+    for (Unit* next : unit.forward_prefetch_) prefetch(*next);
   }
   std::erase(pass_->prefetched, &unit);
   unit.pin();
@@ -66,23 +75,24 @@ void Scheduler::enter_one(const std::shared_ptr<CallRecord>& call) {
 
   call->recorded = at::GradMode::is_enabled();
   if (!call->recorded) return;
-  for (ShardedParameter* parameter : unit.bucket_new_trainables()) {
-    // A gradient that reaches a parameter by no output of its unit must still be reduced.
-    parameter->full().register_hook([self = weak_from_this()](const at::Tensor& /*gradient*/) {
-      if (const auto scheduler = self.lock()) scheduler->begin_backward();
-    });
-  }
+  watch_new_trainables(unit);
   call->first_of_unit = pass_->marked.insert(&unit).second;
   call->ended_before_start = pass_->last_ended;
   pass_->markers.append(later(&Scheduler::end_backward_of, call));
 }
 
+void Scheduler::prefetch(Unit& unit) {
+  start_fresh_gather(unit);
+  if (!pass_->is_recompute && !unit.exposed_) pass_->prefetched.push_back(&unit);
+}
+
 void Scheduler::start_fresh_gather(Unit& unit) {
-  const bool fresh = pass_->is_recompute || unit.fresh_in_pass_ == pass_number_ ||
+  const bool fresh = pass_->is_recompute || unit.exposed_ || unit.fresh_in_pass_ == pass_number_ ||
                      unit.fresh_in_pass_ == kNextPass;
-  if (!fresh) reshard(unit);
+  const bool held = held_for_graph_.contains(&unit);
+  if (!fresh && unit.pins_ == 0) unit.gather_->release();
   if (!unit.is_gathered()) unit.fresh_in_pass_ = pass_number_;
-  unit.gather_->start();
+  held ? unit.gather_->wait() : unit.gather_->start();
 }
 
 Unit* Scheduler::expected_next() const {
@@ -110,14 +120,27 @@ void Scheduler::leave(const std::shared_ptr<CallRecord>& call, at::TensorList ou
   }
   unit.unpin();
   --depth_;
-  if (!keeps_after_forward(unit, has_backward) && !aliases_a_parameter(unit, outputs))
-    reshard(unit);
+  if (!keeps_after_forward(unit, has_backward) && !aliases_a_parameter(unit, outputs)) {
+    reshard_after_forward(unit);
+  }
   if (depth_ == 0) end_pass();
+}
+
+void Scheduler::reshard_after_forward(Unit& unit) {
+  if (unit.pins_ > 0 || held_for_graph_.contains(&unit)) return;
+  unit.set_exposed(false);
+  if (!pass_->is_recompute && expected_next() == &unit) {
+    pass_->prefetched.push_back(&unit);
+  } else if (!pass_->is_recompute && pass_->trains && unit.options().reshard_over > 1) {
+    unit.gather_->release_over(unit.options().reshard_over);
+  } else {
+    reshard(unit);
+  }
 }
 
 bool Scheduler::keeps_after_forward(const Unit& unit, bool has_backward) const {
   if (pass_->is_recompute) return has_backward;
-  if (!pass_->trains) return false;
+  if (!pass_->trains) return unit.exposed_ && !unit.options().reshard_after_forward;
   if (!unit.options().reshard_after_forward) return true;
   // Backward starts with the unit that forward ended with.
   const auto latest = orders_.find(pass_->order.front());
@@ -142,14 +165,32 @@ void Scheduler::abandon(const CallRecord& call) {
 }
 
 void Scheduler::unshard(Unit& unit, bool wait) {
-  if (unit.fresh_in_pass_ != kNextPass && depth_ == 0 && !in_backward_) reshard(unit);
+  const bool fresh = unit.fresh_in_pass_ == kNextPass || unit.exposed_;
+  if (!fresh && depth_ == 0 && !in_backward_) reshard_on_request(unit);
   unit.gather_->start();
   unit.fresh_in_pass_ = kNextPass;
   if (wait) unit.gather_->wait();
 }
 
+void Scheduler::expose(Unit& unit) {
+  unshard(unit, /*wait=*/true);
+  unit.set_exposed(true);
+  watch_new_trainables(unit);
+}
+
 void Scheduler::reshard(Unit& unit) {
-  if (unit.pins_ == 0) unit.gather_->release();
+  if (unit.pins_ > 0 || held_for_graph_.contains(&unit)) return;
+  unit.set_exposed(false);
+  unit.gather_->release();
+}
+
+void Scheduler::reshard_on_request(Unit& unit) {
+  held_for_graph_.erase(&unit);
+  reshard(unit);
+}
+
+bool Scheduler::is_busy() const {
+  return depth_ > 0 || torch::autograd::get_current_graph_task_id() != -1;
 }
 
 }  // namespace shardwright

@@ -33,11 +33,18 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void abandon(const CallRecord& call);
 
   void unshard(Unit& unit, bool wait);
+  void expose(Unit& unit);
   void reshard(Unit& unit);
   void zero_grad();
+  bool is_busy() const;
+  /// Safe while another thread's backward runs.
+  void recover();
+  /// As reshard(), but the caller also gives up any graph that a backward has built.
+  void reshard_on_request(Unit& unit);
 
   ShardContext context;
   std::deque<Unit> units;
+  std::function<void()> on_backward_begin;
   std::function<void()> on_backward_end;
 
  private:
@@ -58,9 +65,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   void begin_pass();
   void end_pass();
+  void watch_new_trainables(Unit& unit);
   void enter_one(const std::shared_ptr<CallRecord>& call);
   void start_fresh_gather(Unit& unit);
+  void prefetch(Unit& unit);
   Unit* expected_next() const;
+  void reshard_after_forward(Unit& unit);
   bool keeps_after_forward(const Unit& unit, bool has_backward) const;
 
   MarkerChain::Action later(void (Scheduler::*step)(const std::shared_ptr<CallRecord>&),
@@ -86,6 +96,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool in_backward_ = false;
   std::weak_ptr<void> backward_alive_;  ///< expires with the graph task, also if that fails
   bool creates_graph_ = false;
+  /// A graph that a backward built reads these outside any call, until the next plain backward.
+  std::set<Unit*> held_for_graph_;
   std::vector<std::shared_ptr<CallRecord>> open_calls_;
   Unit* reducing_ = nullptr;
 };

@@ -40,6 +40,7 @@ MarkerChain::Action Scheduler::later(void (Scheduler::*step)(const std::shared_p
 void Scheduler::begin_backward() {
   if (in_backward_ && !backward_alive_.expired()) return;
   recover_from_failed_backward();
+  if (on_backward_begin) on_backward_begin();
   in_backward_ = true;
   creates_graph_ = false;
   const auto alive = std::make_shared<bool>();
@@ -52,8 +53,11 @@ void Scheduler::begin_backward_of(const std::shared_ptr<CallRecord>& call) {
   if (call->in_backward) return;
   // The graph that this backward builds will read the parameters outside any call.
   creates_graph_ |= at::GradMode::is_enabled();
+  if (creates_graph_) held_for_graph_.insert(call->unit);
   call->unit->gather_->start();
-  if (call->ended_before != nullptr) call->ended_before->gather_->start();
+  const std::vector<Unit*>& chosen = call->unit->backward_prefetch_;
+  if (chosen.empty() && call->ended_before != nullptr) call->ended_before->gather_->start();
+  for (Unit* next : chosen) next->gather_->start();
   call->unit->pin();
   call->in_backward = true;
   open_calls_.push_back(call);
@@ -63,7 +67,7 @@ void Scheduler::end_backward_of(const std::shared_ptr<CallRecord>& call) {
   Unit& unit = *call->unit;
   if (std::exchange(call->in_backward, false)) unit.unpin();
   const bool needed_next = call->ended_before_start == &unit;
-  if (unit.backward_.reshard_after_backward && !creates_graph_ && !needed_next) reshard(unit);
+  if (unit.backward_.reshard_after_backward && !needed_next) reshard(unit);
   // Autograd hands a parameter its gradient once, after the last of its uses.
   if (call->first_of_unit) reduce(unit);
 }
@@ -120,12 +124,13 @@ void Scheduler::unpin_open_calls() {
 void Scheduler::end_backward() {
   unpin_open_calls();
   settle_gradients();
+  if (!creates_graph_) held_for_graph_.clear();
   bool offloads = false;
   for (Unit& unit : units) {
     offloads |= unit.options().offload;
     if (!unit.backward_.reshard_after_backward) {
       unit.fresh_in_pass_ = kNextPass;
-    } else if (!creates_graph_) {
+    } else {
       reshard(unit);
     }
   }
@@ -135,12 +140,16 @@ void Scheduler::end_backward() {
   if (on_backward_end) on_backward_end();
 }
 
+void Scheduler::recover() {
+  if (!is_busy() && backward_alive_.expired()) recover_from_failed_backward();
+}
+
 void Scheduler::recover_from_failed_backward() {
   if (!std::exchange(in_backward_, false)) return;
   unpin_open_calls();
   finish_reduction();
   for (Unit& unit : units) {
-    reshard(unit);
+    reshard_on_request(unit);
     for (const auto& bucket : unit.buckets_) bucket->drop_unreduced();
   }
 }

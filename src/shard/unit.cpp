@@ -21,14 +21,17 @@ Unit::Unit(std::string name, const std::vector<ParameterSpec>& specs, const Shar
     return carver.take(1, padded_size(spec), spec.dtype);
   };
   std::map<at::ScalarType, Carver> flats;
-  for (const ParameterSpec& spec : specs) lay_out(spec, flats[spec.dtype]);
+  for (const ParameterSpec& spec : specs) {
+    if (!spec.shard.defined()) lay_out(spec, flats[spec.dtype]);
+  }
   for (auto& [dtype, flat] : flats) {
     flat = Carver(at::zeros({flat.bytes()}, context.shard_memory(options, at::kByte)));
   }
   for (const ParameterSpec& spec : specs) {
     const at::ScalarType compute =
         at::isFloatingType(spec.dtype) ? options.compute_dtype.value_or(spec.dtype) : spec.dtype;
-    parameters_.emplace_back(spec, lay_out(spec, flats[spec.dtype])[0], group.rank(), group.size(),
+    at::Tensor memory = spec.shard.defined() ? at::Tensor() : lay_out(spec, flats[spec.dtype])[0];
+    parameters_.emplace_back(spec, std::move(memory), group.rank(), group.size(),
                              at::device(context.groups.device).dtype(compute));
   }
   gather_ = std::make_unique<GatherPlan>(*this, context);
@@ -47,11 +50,19 @@ void Unit::borrow_from(Unit& owner) {
 
 void Unit::pin() {
   gather_->wait();
-  if (pins_++ == 0 && observer_) observer_(true);
+  if (pins_++ == 0 && !exposed_ && observer_) observer_(true);
 }
 
 void Unit::unpin() {
-  if (--pins_ == 0 && observer_) observer_(false);
+  if (--pins_ == 0 && !exposed_ && observer_) observer_(false);
+}
+
+void Unit::set_exposed(bool on) {
+  if (std::exchange(exposed_, on) != on && pins_ == 0 && observer_) observer_(on);
+}
+
+void Unit::release_gradients() {
+  for (const auto& bucket : buckets_) bucket->release_accumulator();
 }
 
 // A parameter that is frozen later keeps its place, so that no gradient on its way is lost.
@@ -65,7 +76,6 @@ std::vector<ShardedParameter*> Unit::bucket_new_trainables() {
     by_dtype[parameters_[i].shard().scalar_type()].push_back(&parameters_[i]);
   }
   for (auto& [dtype, members] : by_dtype) {
-    const PlainTensorScope plain;
     buckets_.push_back(std::make_unique<GradientBucket>(*this, std::move(members), context_));
   }
   return added;

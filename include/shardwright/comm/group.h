@@ -51,6 +51,10 @@ class Group {
   bool is_gloo() const;
   /// Null unless the group belongs to a mesh.
   Watchdog* watchdog() const { return watchdog_.get(); }
+  /// A group over a back end of the caller's, whose failed waits this group's watchdog explains.
+  Group beside(c10::intrusive_ptr<c10d::Backend> backend) const {
+    return {std::move(backend), watchdog_};
+  }
 
   /// Messages between two ranks are matched in order.
   Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,

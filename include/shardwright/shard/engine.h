@@ -94,16 +94,25 @@ class Engine {
 
   /// Gathers a unit ahead of its next forward. Only after a call with `wait` may it be read.
   void unshard(Unit& unit, bool wait = true);
+  /// Gathers a unit for use outside its calls. Unless it reshards after forward, it stays through
+  /// any number of them, until a backward or reshard(). The shards must not change meanwhile.
+  void expose(Unit& unit);
   /// Frees the full parameters of a unit, or of all, unless they are in use.
   void reshard(Unit& unit);
   void reshard();
 
   void set_backward_settings(const BackwardSettings& settings);
   void zero_grad();
+  /// Whether this thread is inside a call or a backward.
+  bool is_busy() const;
+  /// Tidies up after a backward that threw, as the next call would. Otherwise does nothing.
+  void recover();
 
   /// The whole master tensor, on every rank. All ranks of the shard group call it.
   at::Tensor gather_weight(const ShardedParameter& parameter) const;
 
+  /// Called when a backward first reaches this engine, before any gradient changes.
+  void on_backward_begin(std::function<void()> callback);
   /// Called after each backward, when the shards' gradients are final.
   void on_backward_end(std::function<void()> callback);
   /// Called with a label, such as "gather layers.0", as each operation starts.

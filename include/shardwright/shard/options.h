@@ -32,6 +32,9 @@ struct ShardOptions {
   std::optional<double> gradient_scale;
   Reduction reduction = Reduction::automatic;
   Transport transport = Transport::automatic;
+  /// If above 1, resharding after forward leaves one copy of the unit spread over each run of this
+  /// many ranks, such as a node's, so that backward gathers only among them.
+  int reshard_over = 0;
 };
 
 /// What the next backward does. To accumulate gradients, change nothing: they add up in the shards.

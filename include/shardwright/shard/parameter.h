@@ -14,6 +14,10 @@ struct ParameterSpec {
   std::vector<int64_t> shape;
   at::ScalarType dtype = at::kFloat;  ///< of the shard, and of its gradient
   bool requires_grad = true;
+  /// The caller's own tensor to use as this rank's shard, in place of the unit's flat allocation.
+  /// A scalar that is given with shape () is held by every rank, and so is its gradient; such an
+  /// engine needs an optimizer and a norm that know this.
+  at::Tensor shard;
 };
 
 /// One parameter, cut by rows over a group. Its unit owns it.
@@ -24,7 +28,7 @@ struct ParameterSpec {
 /// gathered. In between, any read of that storage throws.
 class ShardedParameter {
  public:
-  /// `padded_shard` is the 1-D memory for ceil(rows / ranks) rows.
+  /// `padded_shard` is the 1-D memory for ceil(rows / ranks) rows, unless `spec` has a shard.
   ShardedParameter(ParameterSpec spec, at::Tensor padded_shard, int rank, int ranks,
                    const at::TensorOptions& compute);
   ShardedParameter(const ShardedParameter&) = delete;
@@ -37,7 +41,11 @@ class ShardedParameter {
   RowRange rows() const { return rows_; }
   /// Those rows of the master weights. A scalar's shard has shape (1,) or (0,).
   const at::Tensor& shard() const { return shard_; }
+  /// The shard in one dimension, with its padding unless it is the caller's own.
   const at::Tensor& padded_shard() const { return padded_shard_; }
+  /// The elements in the largest shard of any rank.
+  int64_t padded_size() const { return padded_size_; }
+  bool is_on_every_rank() const { return shard_.dim() == 0; }
   /// What the model computes with: an autograd leaf in the compute dtype.
   const at::Tensor& full() const { return full_; }
 
@@ -64,7 +72,9 @@ class ShardedParameter {
   RowRange rows_;
   at::Tensor padded_shard_;
   at::Tensor shard_;
+  int64_t padded_size_;
   at::Tensor full_;
+  at::Tensor home_;  ///< shares the full tensor's own storage, which model code may swap out
   at::Tensor gradient_;
   bool has_gradient_ = false;
 };

@@ -32,12 +32,23 @@ class Unit {
   /// Set these on every rank alike, outside forward and backward.
   void set_reshard_after_forward(bool on) { options_.reshard_after_forward = on; }
   void set_gradient_scale(double scale) { options_.gradient_scale = scale; }
+  void set_reshard_over(int ranks) { options_.reshard_over = ranks; }
   BackwardSettings& backward_settings() { return backward_; }
+
+  /// Units to start gathering when this one's forward starts, besides the one that is expected.
+  void set_forward_prefetch(std::vector<Unit*> units) { forward_prefetch_ = std::move(units); }
+  /// The same for its backward, in place of the expected one unless the list is empty.
+  void set_backward_prefetch(std::vector<Unit*> units) { backward_prefetch_ = std::move(units); }
+
+  /// Clears the shards' gradients and lets go of their memory, outside backward. Whoever holds one
+  /// keeps its value, as the next backward takes new memory.
+  void release_gradients();
 
   /// Declares that this unit's code also uses parameters of `owner`, such as a tied weight.
   void borrow_from(Unit& owner);
 
   /// Called with true when the unit's forward or backward starts, and with false when it ends.
+  /// An exposed unit counts as in use until it is resharded.
   void set_observer(std::function<void(bool in_use)> observer) { observer_ = std::move(observer); }
 
  private:
@@ -45,6 +56,7 @@ class Unit {
 
   void pin();
   void unpin();
+  void set_exposed(bool on);
   /// Makes gradient buckets for the parameters that require a gradient and have none; returns them.
   std::vector<ShardedParameter*> bucket_new_trainables();
 
@@ -57,8 +69,11 @@ class Unit {
   std::vector<std::unique_ptr<GradientBucket>> buckets_;
   std::vector<bool> in_a_bucket_;
   std::vector<Unit*> lenders_;
+  std::vector<Unit*> forward_prefetch_;
+  std::vector<Unit*> backward_prefetch_;
   std::function<void(bool)> observer_;
   int pins_ = 0;
+  bool exposed_ = false;
   /// The forward pass that may use what is gathered now.
   int64_t fresh_in_pass_ = 0;
 };
