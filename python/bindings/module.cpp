@@ -31,10 +31,10 @@ PYBIND11_MODULE(_C, module) {                // NOLINT
   py::module_::import("torch.distributed");  // registers the types that cross this boundary
   py::register_local_exception_translator(translate);
   bind_mesh(module);
-#if __has_include("checkpoint.cpp")
+  bind_engine(module);
+  bind_optim(module);
   py::module_ checkpoint = module.def_submodule("checkpoint");
   bind_checkpoint(checkpoint);
-#endif
 }
 
 }  // namespace shardwright::python

@@ -1,0 +1,161 @@
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+
+#include <deque>
+
+#include "find_tensors.h"
+#include "module_unit.h"
+
+namespace shardwright::python {
+namespace {
+
+namespace py = pybind11;
+
+/// A call that Python ends. Dropping it abandons the call.
+class OpenCall {
+ public:
+  explicit OpenCall(Call call) : call_(std::move(call)) {}
+
+  void finish(py::handle output) {
+    const std::vector<at::Tensor> tensors = find_tensors(output);
+    const py::gil_scoped_release without_gil;
+    if (call_) call_->finish(tensors);
+  }
+
+  void close() { call_.reset(); }
+
+ private:
+  std::optional<Call> call_;
+};
+
+/// An engine whose units are Python modules. They are known by the order in which they were added.
+class ModuleEngine {
+ public:
+  ModuleEngine(const ShardGroups& groups, py::object wrap)
+      : engine_(new Engine(groups)), wrap_(std::move(wrap)) {
+    engine_->on_backward_begin([this] {
+      const py::gil_scoped_acquire gil;
+      for (ModuleUnit& unit : units_) unit.follow_gradients();
+    });
+    engine_->on_backward_end([this] {
+      const py::gil_scoped_acquire gil;
+      for (ModuleUnit& unit : units_) unit.publish_gradients(wrap_);
+    });
+  }
+  ModuleEngine(const ModuleEngine&) = delete;
+  ModuleEngine& operator=(const ModuleEngine&) = delete;
+
+  // An open call or a running backward may keep the scheduler for a little longer.
+  ~ModuleEngine() {
+    engine_->on_backward_begin(nullptr);
+    engine_->on_backward_end(nullptr);
+    engine_->set_tracer(nullptr);
+  }
+
+  Engine& engine() { return *engine_; }
+  Unit& unit(size_t index) { return units_.at(index).unit(); }
+
+  std::vector<Unit*> units(const std::vector<size_t>& indices) {
+    std::vector<Unit*> chosen;
+    chosen.reserve(indices.size());
+    for (const size_t index : indices) chosen.push_back(&unit(index));
+    return chosen;
+  }
+
+  void add_unit(std::string name, const std::vector<NamedParameter>& parameters,
+                const std::vector<size_t>& lenders, const ShardOptions& options) {
+    Unit& added = units_.emplace_back(*engine_, std::move(name), parameters, options).unit();
+    for (Unit* lender : units(lenders)) added.borrow_from(*lender);
+  }
+
+  /// Whether this engine still fits the modules. Only an outermost call looks.
+  bool follow_modules() {
+    if (engine_->is_busy()) return true;
+    {
+      const py::gil_scoped_release without_gil;
+      engine_->recover();
+    }
+    for (ModuleUnit& unit : units_) {
+      if (!unit.follow_parameters()) return false;
+      unit.follow_gradients();
+    }
+    return true;
+  }
+
+ private:
+  GroupHolder<Engine> engine_;
+  py::object wrap_;
+  std::deque<ModuleUnit> units_;
+};
+
+ShardOptions make_options(std::optional<at::ScalarType> compute_dtype,
+                          std::optional<at::ScalarType> reduce_dtype, bool offload,
+                          bool force_sum) {
+  return {.compute_dtype = compute_dtype,
+          .reduce_dtype = reduce_dtype,
+          .offload = offload,
+          .reduction = force_sum ? Reduction::sum : Reduction::automatic};
+}
+
+void configure(ModuleEngine& self, size_t index, bool reshard_after_forward, int reshard_over,
+               double gradient_scale, bool reduce_gradients, bool sync_replicas,
+               bool reshard_after_backward, const std::vector<size_t>& forward_prefetch,
+               const std::vector<size_t>& backward_prefetch) {
+  Unit& unit = self.unit(index);
+  unit.set_reshard_after_forward(reshard_after_forward);
+  unit.set_reshard_over(reshard_over);
+  unit.set_gradient_scale(gradient_scale);
+  unit.backward_settings() = {reduce_gradients, sync_replicas, reshard_after_backward};
+  unit.set_forward_prefetch(self.units(forward_prefetch));
+  unit.set_backward_prefetch(self.units(backward_prefetch));
+}
+
+void unshard(ModuleEngine& self, size_t index, bool wait) {
+  wait ? self.engine().expose(self.unit(index)) : self.engine().unshard(self.unit(index), false);
+}
+
+void reshard(ModuleEngine& self, std::optional<size_t> index) {
+  self.engine().recover();
+  index ? self.engine().reshard(self.unit(*index)) : self.engine().reshard();
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  py::class_<ShardOptions>(module, "ShardOptions")
+      .def(py::init(&make_options), py::arg("compute_dtype"), py::arg("reduce_dtype"),
+           py::arg("offload"), py::arg("force_sum"));
+
+  py::class_<OpenCall>(module, "Call")
+      .def("finish", &OpenCall::finish)
+      .def("close", &OpenCall::close, WithoutGil());
+
+  py::class_<ModuleEngine>(module, "Engine")
+      .def(py::init<const ShardGroups&, py::object>())
+      .def("add_unit", &ModuleEngine::add_unit)
+      .def("configure", &configure, py::arg("unit"), py::arg("reshard_after_forward"),
+           py::arg("reshard_over"), py::arg("gradient_scale"), py::arg("reduce_gradients"),
+           py::arg("sync_replicas"), py::arg("reshard_after_backward"), py::arg("forward_prefetch"),
+           py::arg("backward_prefetch"))
+      .def("follow_modules", &ModuleEngine::follow_modules)
+      .def(
+          "enter",
+          [](ModuleEngine& self, size_t index) {
+            return OpenCall(self.engine().enter(self.unit(index)));
+          },
+          WithoutGil())
+      .def("unshard", &unshard, py::arg("unit"), py::arg("wait"), WithoutGil())
+      .def("reshard", &reshard, WithoutGil())
+      .def(
+          "recover", [](ModuleEngine& self) { self.engine().recover(); }, WithoutGil())
+      .def("buffer_bytes", [](ModuleEngine& self) { return self.engine().buffer_bytes(); })
+      .def("poison_released_buffers",
+           [](ModuleEngine& self) { self.engine().poison_released_buffers(); })
+      .def("set_tracer", [](ModuleEngine& self, std::function<void(const Label&)> tracer) {
+        self.engine().set_tracer(std::move(tracer));
+      });
+
+  module.def("find_tensors", &find_tensors);
+}
+
+}  // namespace shardwright::python

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "bindings.h"
+#include "shardwright/shard/engine.h"
+
+namespace shardwright::python {
+
+/// Where a parameter is registered: a module's `_parameters`, and its key there.
+using Site = std::pair<pybind11::dict, pybind11::str>;
+/// A parameter's name, its DTensor and its sites.
+using NamedParameter = std::tuple<std::string, pybind11::object, std::vector<Site>>;
+
+/// Keeps a unit and the parameters of its Python modules in step. All of it needs the GIL.
+///
+/// Note [Python owns shards and gradients]
+/// The shard is the DTensor's own local tensor, so whatever writes to a parameter writes to the
+/// engine. A gradient is a view of the unit's accumulator. Backward adds to that in place only
+/// while every `.grad` is still the view that it was given; otherwise it takes new memory, so a
+/// gradient that the user kept is never overwritten.
+class ModuleUnit {
+ public:
+  ModuleUnit(Engine& engine, std::string name, const std::vector<NamedParameter>& parameters,
+             const ShardOptions& options);
+  ModuleUnit(const ModuleUnit&) = delete;
+  ModuleUnit& operator=(const ModuleUnit&) = delete;
+  ~ModuleUnit();
+
+  Unit& unit() { return *unit_; }
+
+  /// Follows what the user did to the parameters. False if that needs a new unit.
+  bool follow_parameters();
+  void follow_gradients();
+  /// Sets each `.grad`. `wrap(local, spec)` makes a DTensor.
+  void publish_gradients(const pybind11::object& wrap);
+
+ private:
+  struct Entry {
+    pybind11::object sharded;  ///< not an at::Tensor, which would block torch.utils.swap_tensors
+    pybind11::object full;
+    std::vector<Site> sites;
+    ShardedParameter* native;
+    uint32_t version;
+    bool published = false;
+  };
+
+  void show_full(bool on);
+  bool follow(Entry& entry);
+
+  Engine& engine_;
+  Unit* unit_;
+  std::vector<Entry> entries_;
+  bool shows_full_ = false;
+};
+
+}  // namespace shardwright::python

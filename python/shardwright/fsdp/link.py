@@ -1,0 +1,91 @@
+"""Joins a PyTorch mesh to the engine."""
+
+import itertools
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwright import _groups
+from shardwright._extension import native
+from shardwright.errors import InputError
+
+
+class Link:
+    """A mesh's own process groups, with a host-side group and a watchdog of ours beside them."""
+
+    def __init__(self, groups: list[dist.ProcessGroup], device: torch.device) -> None:
+        *outer, shards = groups
+        replicas = outer[0] if outer else None
+        self.device = device
+        self.shard_ranks: int = shards.size()
+        self.ranks: int = shards.size() * (replicas.size() if replicas else 1)
+        self.unit_numbers = itertools.count(1)
+        if self.ranks == 1 or _groups.is_fake(shards):
+            self.control = native.DeviceMesh(0, 1, _groups.CPU, None, [("", 1)])
+        else:
+            self.control = native.DeviceMesh(
+                (replicas.rank() if replicas else 0) * shards.size() + shards.rank(),
+                self.ranks,
+                _groups.CPU,
+                _groups.fresh_store(groups, device),
+                [("", self.ranks)],
+                _groups.timeout_of(shards, device),
+            )
+        self.groups = native.ShardGroups(
+            device,
+            shards._get_backend(device),
+            replicas._get_backend(device) if replicas else None,
+            self.control,
+        )
+
+
+# A link goes when its shard group is destroyed.
+_links: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Link]] = (
+    weakref.WeakKeyDictionary()
+)
+_default_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref[DeviceMesh]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def link_to(mesh: DeviceMesh) -> Link:
+    """The mesh's ranks make their first call for it together."""
+    _check(mesh)
+    groups = mesh.get_all_groups()
+    device = _groups.current_device(mesh.device_type)
+    links = _links.setdefault(groups[-1], {})
+    key = (device, *(group.group_name for group in groups))
+    if key not in links:
+        links[key] = Link(groups, device)
+    return links[key]
+
+
+def default_mesh() -> DeviceMesh:
+    """All ranks in one dimension."""
+    world = _groups.default_group()
+    mesh = _default_meshes[world]() if world in _default_meshes else None
+    if mesh is None:
+        mesh = init_device_mesh(_groups.natural_device(world).type, (world.size(),))
+        _default_meshes[world] = weakref.ref(mesh)
+    return mesh
+
+
+def _check(mesh: DeviceMesh) -> None:
+    if mesh.ndim not in (1, 2):
+        raise InputError(
+            f"the mesh has {mesh.ndim} dimensions: pass one (shards) or two (replicas, shards)"
+        )
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise InputError(f"rank {dist.get_rank()} is not in the mesh: shard only on its ranks")
+    groups = mesh.get_all_groups()
+    if list(coordinate) != [group.rank() for group in groups]:
+        raise InputError("the mesh's ranks must rise along each dimension, as its groups' do")
+    for group in groups:
+        if mesh.device_type != "cpu" and group.size() > 1 and dist.get_backend(group) == "gloo":
+            raise InputError(
+                f"Gloo cannot shard tensors on {mesh.device_type}: start the process group with "
+                "that device's back end, such as nccl, or make the mesh on the cpu"
+            )
