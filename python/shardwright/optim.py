@@ -46,7 +46,7 @@ class AdamW(torch.optim.AdamW):
             self._update(group)
         return loss
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self, group: dict[str, Any]) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         beta1, beta2 = group["betas"]

@@ -31,9 +31,11 @@ struct ShardContext {
   }
 
   /// Whether a shard of this size shares a message with others. Below 256 KiB, a Gloo message
-  /// costs more than the copy; NCCL merges a unit's messages itself.
+  /// costs more than the copy. NCCL launches a unit's messages as one, but each still takes its own
+  /// trip round the ranks, which is not worth it for a norm or a bias.
   bool packs(const ShardOptions& options, int64_t shard_bytes) const {
-    return groups.shards.size() > 1 && uses_point_to_point(options) && shard_bytes < (256 << 10);
+    const int64_t least_alone = uses_point_to_point(options) ? 256 << 10 : 16 << 10;
+    return groups.shards.size() > 1 && shard_bytes < least_alone;
   }
 
   /// Notes a step that every rank must take at this point.

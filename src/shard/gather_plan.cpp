@@ -24,10 +24,29 @@ GatherPlan::GatherPlan(Unit& unit, ShardContext& context)
     Place& place = places_.emplace_back(Place{&parameter, bytes, std::nullopt, buffer_bytes_});
     buffer_bytes_ += aligned_bytes(bytes * ranks);
     if (context.packs(unit.options(), bytes)) {
-      place.packed_at = std::exchange(packed_.bytes, packed_.bytes + aligned_bytes(bytes));
+      place.packed_at = 0;
     } else {
       messages_.push_back({place.offset, bytes});
     }
+  }
+  lay_out_packed();
+}
+
+// One kernel can unpack columns that have no gaps. With the widest dtype first, they need none.
+void GatherPlan::lay_out_packed() {
+  const int ranks = context_.groups.shards.size();
+  std::stable_sort(places_.begin(), places_.end(), [](const Place& a, const Place& b) {
+    return a.parameter->full().element_size() > b.parameter->full().element_size();
+  });
+  for (Place& place : places_) {
+    if (!place.packed_at) continue;
+    place.packed_at = std::exchange(packed_.bytes, packed_.bytes + place.bytes);
+    unpacked_.push_back({place.offset, place.bytes});
+  }
+  if (const int64_t padding = aligned_bytes(packed_.bytes) - packed_.bytes; padding > 0) {
+    unpacked_.push_back({buffer_bytes_, padding});
+    buffer_bytes_ += aligned_bytes(padding * ranks);
+    packed_.bytes += padding;
   }
   packed_.offset = buffer_bytes_;
   buffer_bytes_ += packed_.bytes * ranks;
@@ -101,14 +120,17 @@ Pending GatherPlan::exchange_rows(const std::vector<Rows>& messages, int first_r
 }
 
 void GatherPlan::unpack() {
-  if (packed_.bytes == 0) return;
-  const int ranks = context_.groups.shards.size();
-  const at::Tensor packed = window(buffer_, packed_.offset, {ranks, packed_.bytes}, at::kByte);
-  for (const Place& place : places_) {
-    if (!place.packed_at) continue;
-    window(buffer_, place.offset, {ranks, place.bytes}, at::kByte)
-        .copy_(packed.narrow(1, *place.packed_at, place.bytes));
+  if (unpacked_.empty()) return;
+  const auto tensor_of = [&](const Rows& rows) {
+    return window(buffer_, rows.offset, {context_.groups.shards.size(), rows.bytes}, at::kByte);
+  };
+  std::vector<at::Tensor> targets;
+  std::vector<int64_t> widths;
+  for (const Rows& rows : unpacked_) {
+    targets.push_back(tensor_of(rows));
+    widths.push_back(rows.bytes);
   }
+  at::split_with_sizes_copy_out(targets, tensor_of(packed_), widths, /*dim=*/1);
 }
 
 int64_t GatherPlan::part_bytes() const {

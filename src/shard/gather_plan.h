@@ -37,6 +37,7 @@ class GatherPlan {
     int64_t offset = 0;                ///< of its rows in the buffer
   };
 
+  void lay_out_packed();
   at::Tensor bytes_at(int64_t offset, int64_t bytes) const;
   void cast_own_rows();
   Pending post();
@@ -52,6 +53,7 @@ class GatherPlan {
   /// These need no buffer: one rank holds all of each, on the device and in the compute dtype.
   std::vector<ShardedParameter*> whole_;
   Rows packed_{};
+  std::vector<Rows> unpacked_;  ///< where the shared message's columns go, in order
   std::vector<Rows> messages_;
   int64_t buffer_bytes_ = 0;
 

@@ -67,6 +67,27 @@ TEST(Engine, EveryShapeAndOptionGivesTheUnshardedGradients) {
   }
 }
 
+TEST(Engine, SmallParametersOfMixedDtypesShareAMessage) {
+  for (const ShardOptions& options : all_options()) {
+    Engine engine(flat_mesh());
+    Unit& unit = engine.add_unit("unit",
+                                 {{"bytes", {3}, at::kByte, false},
+                                  {"doubles", {5}, at::kDouble},
+                                  {"halves", {7}, at::kHalf},
+                                  {"floats", {3, 1}}},
+                                 options);
+    for (ShardedParameter& parameter : unit.parameters()) {
+      const RowRange rows = parameter.rows();
+      parameter.shard().view(-1).copy_(at::arange(rows.begin, rows.end));
+    }
+    engine.unshard(unit);
+    for (const ShardedParameter& parameter : unit.parameters()) {
+      const at::Tensor full = parameter.full().detach().view(-1);
+      EXPECT_TRUE(at::equal(full, at::arange(full.numel(), full.options()))) << parameter.name();
+    }
+  }
+}
+
 TEST(Engine, ATiedWeightSumsBothUsesInOneUnitOrTwo) {
   for (const std::string head : {"embedding", "head"}) {
     Twin twin;
@@ -236,11 +257,16 @@ TEST(Engine, AnOutputMayBeAViewThatIsWrittenToOrAParameter) {
 TEST(Engine, AGradientPenaltyWorks) {
   Twin twin;
   add_layers(twin, {"a", "b"});
-  twin.expect_same_training([](const Model& model) {
+  const Loss penalised = [](const Model& model) {
     const at::Tensor x = input_of(model).set_requires_grad(true);
     const at::Tensor y =
         model.call("root", [&] { return layer(model, "b", layer(model, "a", x)).sum(); });
     return y + torch::autograd::grad({y}, {x}, {}, true, /*create_graph=*/true)[0].square().sum();
+  };
+  twin.expect_same_training(penalised);
+  twin.expect_same_training([&](const Model& model) {  // with a forward before its backward
+    const at::Tensor first = penalised(model);
+    return first + chain_of({"b", "a"})(model);
   });
 }
 

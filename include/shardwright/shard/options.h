@@ -14,7 +14,7 @@ enum class Reduction {
 
 enum class Transport {
   automatic,       ///< `point_to_point` on Gloo, else `collective`
-  point_to_point,  ///< sends and receives, with small parameters packed into one message
+  point_to_point,  ///< sends and receives
   collective,      ///< one coalesced all-gather for each unit
 };
 

@@ -2,7 +2,7 @@
 
 from shardwright.fsdp.api import fully_shard
 from shardwright.fsdp.auto import auto_shard
-from shardwright.fsdp.materialize import materialize
+from shardwright.fsdp.fresh_weights import materialize
 from shardwright.fsdp.module import is_sharded
 
 __all__ = ["auto_shard", "fully_shard", "is_sharded", "materialize"]

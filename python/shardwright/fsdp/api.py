@@ -82,7 +82,7 @@ def _take_over(unit: Unit, modules: list[nn.Module]) -> None:
     for root in unit.modules:
         vars(root)[UNIT_KEY] = unit
         StateDictHooks(unit, root)
-        object.__setattr__(root, "__class__", sharded_class(type(root)))
+        object.__setattr__(root, "__class__", sharded_class(root))
 
 
 def _outermost_around(module: nn.Module) -> Unit | None:

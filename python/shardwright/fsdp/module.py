@@ -145,11 +145,17 @@ def is_sharded(module: nn.Module) -> bool:
     return bool(units_under(module))
 
 
-@functools.cache
-def sharded_class(original: type) -> type:
-    # transformers strips this prefix when it saves a model's architecture.
-    name = f"FSDP{original.__name__}"
-    return type(name, (ShardedModule, original), {"__module__": original.__module__})
+_classes: dict[type, type] = {}
+
+
+def sharded_class(module: nn.Module) -> type:
+    original = type(module)
+    if original not in _classes:
+        # transformers strips this prefix when it saves a model's architecture.
+        name = f"FSDP{original.__name__}"
+        attributes = {"__module__": original.__module__}
+        _classes[original] = type(name, (ShardedModule, original), attributes)
+    return _classes[original]
 
 
 def _unit(module: object) -> Unit:

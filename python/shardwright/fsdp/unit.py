@@ -66,7 +66,7 @@ class Unit:
         vars(self.settings).update(settings)
         self.tree.configure(self)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, args: Arguments, kwargs: Keywords) -> tuple[native.Call, Arguments, Keywords]:
         dtype = self.precision.param_dtype if self.precision.cast_forward_inputs else None
         moves = self.enclosing is None and self.link.device.type != "cpu"
@@ -74,7 +74,7 @@ class Unit:
             args, kwargs = convert((args, kwargs), dtype, self.link.device if moves else None)
         return self.tree.engine().enter(self.index), args, kwargs
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self, call: native.Call, output: Any) -> Any:
         if self.precision.output_dtype is not None:
             output = convert(output, self.precision.output_dtype)

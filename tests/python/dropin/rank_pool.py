@@ -1,6 +1,7 @@
 """Runs a test's body on real ranks, which are started once and then sent one case after another."""
 
 import datetime
+import faulthandler
 import gc
 import importlib
 import inspect
@@ -125,7 +126,7 @@ def _serve(rank, ranks, store, pipe):
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(ranks),
-        LOCAL_RANK=str(rank),
+        LOCAL_RANK=str(rank if DEVICE == "cpu" else 0),  # accelerate takes it for a GPU
         LOCAL_WORLD_SIZE=str(ranks),
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
@@ -134,6 +135,7 @@ def _serve(rank, ranks, store, pipe):
         NCCL_SOCKET_IFNAME="lo",
         NCCL_IB_DISABLE="1",
     )
+    faulthandler.enable()
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group(

@@ -160,7 +160,7 @@ def test_patch_changes_nothing_if_a_target_is_not_what_it_expects(original, monk
 
 def let_accelerate_shard_on_cpu():
     """accelerate turns FSDP on only for accelerators, and would silently use DDP here."""
-    from accelerate.state import AcceleratorState
+    from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import DistributedType
 
     set_up = AcceleratorState.__init__
@@ -169,6 +169,7 @@ def let_accelerate_shard_on_cpu():
         set_up(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = set_up_with_fsdp
 

@@ -19,9 +19,9 @@ def materialize(
 ) -> None:
     """Gives a sharded model memory and fresh weights, the same for any number of ranks.
 
-    `init(module)` fills one module's own buffers, and its own parameters, which it sees whole and on
-    the CPU. The default is the module's `reset_parameters`. Only one module is whole at a time, and
-    what stays unfilled is named by the first forward.
+    `init(module)` fills one module's own buffers, and its own parameters, which it sees whole and
+    on the CPU. The default is the module's `reset_parameters`. Only one module is whole at a time,
+    and what stays unfilled is named by the first forward.
     """
     units = units_under(model)
     if not units:
