@@ -33,7 +33,11 @@ World join(const nlohmann::json& job, Front& front) {
 /// A stop counts as success for torchrun, which would otherwise kill or restart the others.
 [[noreturn]] void end(Front& front, Outcome outcome, const std::string& message = "",
                       bool is_echo = false) {
-  front.send("outcome", {{"status", outcome}, {"message", message}, {"is_echo", is_echo}});
+  try {
+    front.send("outcome", {{"status", outcome}, {"message", message}, {"is_echo", is_echo}});
+  } catch (const IoError& error) {
+    std::cerr << message << '\n' << error.what() << '\n';
+  }
   std::_Exit(outcome == Outcome::stopped ? 0 : static_cast<int>(outcome));
 }
 

@@ -43,7 +43,7 @@ std::vector<at::Tensor> upload(const std::vector<std::vector<int64_t>>& columns,
 BatchMaker::BatchMaker(Group context, const DecoderConfig& config, at::Device device,
                        std::optional<uint64_t> dropout_seed)
     : context_(std::move(context)),
-      shape_{config.heads, config.kv_heads},
+      shape_{config.heads, config.kv_heads, std::ranges::max(config.windows)},
       device_(device),
       dropout_seed_(dropout_seed) {}
 

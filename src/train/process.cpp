@@ -35,6 +35,7 @@ void die_with_launcher() {
 }
 
 void catch_stop_signals() {
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a write past a quota fails with its path and cause
   struct sigaction action {};
   action.sa_handler = [](int /*signal*/) { signalled = true; };
   action.sa_flags = SA_RESTART;

@@ -29,6 +29,7 @@ class Sample:
     tokens: Tokens
     labels: Tokens
     is_document: bool = False
+    has_own_labels: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class Encoder:
         if row.labels is None:
             return Sample(place, tokens, tokens)
         self._check_range(place, '"labels" holds', [i for i in row.labels if i != NO_TARGET])
-        return Sample(place, tokens, np.array(row.labels, np.int32))
+        return Sample(place, tokens, np.array(row.labels, np.int32), has_own_labels=True)
 
     def _text_sample(self, place: Place, row: Text, encoding: Any) -> Sample:
         ids, offsets = encoding

@@ -21,6 +21,10 @@ class LengthFitter:
 
     def fit(self, sample: Sample) -> Iterator[tuple[Tokens, Tokens]]:
         """The tokens and labels of each row that the sample becomes."""
+        if sample.has_own_labels and 2 <= len(sample.tokens) <= self.max_length:
+            # Even with no target it keeps its place, so that steps line up with the file.
+            yield sample.tokens, sample.labels
+            return
         for start in self._starts(sample):
             piece = slice(start, start + self.max_length)
             if _has_target(sample.labels[piece]):

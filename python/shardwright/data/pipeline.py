@@ -74,7 +74,7 @@ class _Job:
                 raise InputError(f"{path} changed while it was read. Run again when it is whole.")
 
     def _check_has_targets(self, counts: Counts) -> None:
-        if counts.rows:
+        if counts.targets:
             return
         causes = []
         if counts.dropped_too_long:
@@ -82,10 +82,10 @@ class _Job:
                 f"{counts.dropped_too_long} row(s) were dropped as too long for --seq-len "
                 f"{self._options.max_length}: raise it, or use --overlong split."
             )
-        if counts.dropped_no_target:
+        if counts.dropped_no_target or counts.rows:
             causes.append(
-                f"{counts.dropped_no_target} row(s) have nothing to learn: a row needs an "
-                "assistant's message, some text, or a label other than -100 after its first."
+                f"{counts.dropped_no_target + counts.rows} row(s) have nothing to learn: a row "
+                "needs an assistant's message, some text, or a label other than -100 after its first."
             )
         more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         subject = f"{self._flag} ({self.files[0]}{more})"

@@ -78,7 +78,8 @@ class Display:
         replicas, shards, context = plan["mesh"]
         self.say(
             f"model: {plan['parameters']:,} parameters ({plan['trained_parameters']:,} trained) in "
-            f"{plan['units']} units, on {replicas} replica(s) x {shards} shard(s) x {context} context"
+            f"{plan['units']} units, "
+            f"on {replicas} replica(s) x {shards} shard(s) x {context} context"
         )
         self.say(f"run: {self._total_steps:,} steps, {plan['sequences']:,} sequences an epoch")
         if self._console.is_terminal:
@@ -101,7 +102,8 @@ class Display:
             )
         if "eval_loss" in step:
             self.say(
-                f"{position}  eval loss {_number(step['eval_loss'])}  accuracy {step['eval_accuracy']:.1%}"
+                f"{position}  eval loss {_number(step['eval_loss'])}  "
+                f"accuracy {step['eval_accuracy']:.1%}"
             )
 
     def _line_is_due(self) -> bool:

@@ -4,8 +4,9 @@ import logging
 import os
 import signal
 import subprocess
-import uuid
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -107,18 +108,17 @@ def _variables(placement: Placement) -> dict[str, str]:
     return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
-def _rendezvous(placement: Placement) -> dict[str, Any]:
+@contextmanager
+def _rendezvous(placement: Placement) -> Iterator[dict[str, Any]]:
+    from torch.distributed import TCPStore
+
     if placement.nnodes == 1:
-        return {
-            "rdzv_backend": "c10d",
-            "rdzv_endpoint": "127.0.0.1:0",
-            "local_addr": "127.0.0.1",
-            "run_id": uuid.uuid4().hex,
-        }
-    fixed = placement.node_rank is not None
+        # torchrun shares this server, so nothing can take the port between choosing and using it.
+        store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, multi_tenant=True)
+        placement = replace(placement, node_rank=0, endpoint=f"127.0.0.1:{store.port}")
     seconds = int(placement.timeout)
-    return {
-        "rdzv_backend": "static" if fixed else "c10d",
+    yield {
+        "rdzv_backend": "c10d" if placement.node_rank is None else "static",
         "rdzv_endpoint": placement.endpoint,
         "rdzv_configs": {"rank": placement.node_rank, "timeout": seconds, "join_timeout": seconds},
         "run_id": "shardwright",
@@ -132,7 +132,10 @@ def _run_under_torchrun(command: list[str], placement: Placement) -> dict[int, i
     from torch.distributed.elastic.rendezvous import RendezvousError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    with TemporaryDirectory(prefix="shardwright-torchrun-") as logs:
+    with (
+        TemporaryDirectory(prefix="shardwright-torchrun-") as logs,
+        _rendezvous(placement) as meeting,
+    ):
         config = LaunchConfig(
             min_nodes=placement.nnodes,
             max_nodes=placement.nnodes,
@@ -140,7 +143,7 @@ def _run_under_torchrun(command: list[str], placement: Placement) -> dict[int, i
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir=logs),
             signals_to_handle="SIGQUIT",  # on the others, torchrun would kill a rank that is saving
-            **_rendezvous(placement),
+            **meeting,
         )
         logging.disable(logging.ERROR)  # the ranks report their own failures, and better
         try:

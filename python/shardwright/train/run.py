@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from shardwright.data import DataOptions, prepare
-from shardwright.data.template import read_template
+from shardwright.data.tokenizer import read_template
 from shardwright.errors import InputError, Stopped
 from shardwright.train.display import Display
 from shardwright.train.job import Data, check_mesh, learning_rate, make_job
@@ -31,8 +31,9 @@ def train(settings: Settings) -> None:
         if limit := job["run"]["time_limit_seconds"]:  # it counts from the command's start
             job["run"]["time_limit_seconds"] = max(limit - (time.monotonic() - started), 1e-9)
         display.say(
-            f"steps of {settings.global_batch} sequences of up to {data.seq_len} tokens, at a peak "
-            f"rate of {learning_rate(settings, model):g}, in {job['model']['dtype']} on {placement.device}"
+            f"steps of {settings.global_batch} sequences of up to {data.seq_len} tokens, "
+            f"at a peak rate of {learning_rate(settings, model):g}, "
+            f"in {job['model']['dtype']} on {placement.device}"
         )
         try:
             events = run_ranks(job, placement, display)
