@@ -85,7 +85,8 @@ class _Job:
         if counts.dropped_no_target or counts.rows:
             causes.append(
                 f"{counts.dropped_no_target + counts.rows} row(s) have nothing to learn: a row "
-                "needs an assistant's message, some text, or a label other than -100 after its first."
+                "needs an assistant's message, some text, or a label other than -100 after its "
+                "first."
             )
         more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         subject = f"{self._flag} ({self.files[0]}{more})"

@@ -1,0 +1,1 @@
+shardwright_test(data USES data SOURCES data_test.cpp)

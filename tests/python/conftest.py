@@ -1,0 +1,21 @@
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def job(tmp_path):
+    """The flags of a short run of a tiny model."""
+    from training import random_rows, save_model, write_rows
+
+    return {
+        "model": save_model(tmp_path / "model"),
+        "data": write_rows(tmp_path / "rows.jsonl", random_rows(20)),
+        "out": tmp_path / "run",
+        "seq_len": 16,
+    }

@@ -1,0 +1,222 @@
+"""Tiny models and data, the command run on them, and transformers as the reference."""
+
+import json
+import math
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.launcher
+import transformers
+
+from shardwright import cli
+
+DEVICE = os.environ.get("SHARDWRIGHT_TEST_DEVICE", "cpu")
+ROOT = Path(__file__).parents[2]
+VOCABULARY = 61
+
+# Sizes whose rows divide by few rank counts.
+SMALL = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=20,
+    intermediate_size=35,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    max_position_embeddings=64,
+    initializer_range=0.1,
+)
+LLAMA3_ROPE = dict(
+    rope_type="llama3",
+    rope_theta=500.0,
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=32,
+)
+FAMILIES = {
+    "llama": ("llama", dict(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True)),
+    "smollm2": ("llama", dict(tie_word_embeddings=True, pad_token_id=2, rms_norm_eps=1e-5)),
+    "mistral": (
+        "mistral",
+        dict(sliding_window=5, head_dim=8, num_attention_heads=4, num_key_value_heads=2),
+    ),
+    "qwen2": (
+        "qwen2",
+        dict(
+            tie_word_embeddings=True, use_sliding_window=True, sliding_window=4, max_window_layers=1
+        ),
+    ),
+    "qwen3": ("qwen3", dict(head_dim=6, num_attention_heads=4, num_key_value_heads=2)),
+}
+ADAMW = dict(lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1, clip=0.7, warmup_steps=1)
+
+
+def save_model(folder, family="smollm2", dtype=torch.float32, max_shard_size="1GB", **changes):
+    model_type, special = FAMILIES[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        model_type, **json.loads(json.dumps(SMALL | special | changes))
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # fresh norms and biases are ones and zeros, which hide mistakes
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def load_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_rows(count, seed=0, longest=16):
+    generator = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        ids = generator.choices(range(VOCABULARY), k=generator.randint(3, longest))
+        ids[1] = 2  # SmolLM2's padding token, which is also its end of turn
+        prompt = generator.randint(1, len(ids) - 1)
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def command(*words, **flags):
+    line = [sys.executable, "-m", "shardwright", *map(str, words)]
+    for name, value in flags.items():
+        if value is not None:
+            values = () if value is True else value if isinstance(value, tuple) else (value,)
+            line += ["--" + name.replace("_", "-"), *map(str, values)]
+    return line
+
+
+def _checked(printed, status, expected_status):
+    assert status == expected_status, printed
+    assert "Traceback" not in printed
+    return printed
+
+
+def shardwright(*words, status=0, **flags):
+    """Returns all that the command printed."""
+    result = subprocess.run(
+        command(*words, **flags), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    return _checked(result.stdout, result.returncode, status)
+
+
+def train(status=0, env=None, **flags):
+    """The same for `train`, in a fork of this process, which spares each run the import of torch."""
+    arguments = command("train", **dict(device=DEVICE, dtype="fp32") | flags)[2:]
+
+    def as_the_command():
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+        sys.argv, sys.stdout, sys.stderr = arguments, sys.__stdout__, sys.__stderr__
+        os.environ.update(env or {})
+        cli.main()
+
+    with tempfile.TemporaryFile("a+") as output:
+        process = multiprocessing.get_context("fork").Process(target=as_the_command)
+        process.start()
+        process.join()
+        output.seek(0)
+        return _checked(output.read(), process.exitcode, status)
+
+
+def metrics_of(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def summed_loss(model, rows):
+    """Each row alone, so that nothing here knows of packing or padding."""
+    loss, correct, targets = 0, 0, 0
+    for row in rows:
+        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+        labels = torch.tensor(row.get("labels", row["input_ids"])[1:])
+        loss = loss + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        correct += int((logits.argmax(1) == labels).sum())
+        targets += int((labels != -100).sum())
+    return loss, correct, targets
+
+
+def reference_run(
+    model, batches, lr, betas, weight_decay, clip, warmup_steps, lr_schedule="cosine"
+):
+    """Trains `model` in this process, and returns what metrics.jsonl should hold."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=lr, betas=betas)
+    name = "constant_with_warmup" if lr_schedule == "constant" else lr_schedule
+    schedule = transformers.get_scheduler(name, optimizer, warmup_steps, len(batches))
+    steps = []
+    for rows in batches:
+        loss, correct, targets = summed_loss(model, rows)
+        mean = loss / max(targets, 1)
+        if targets:
+            mean.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, clip or math.inf)
+        steps.append(
+            dict(
+                loss=mean.item(),
+                grad_norm=norm.item(),
+                correct_tokens=correct,
+                total_tokens=targets,
+                lr=schedule.get_last_lr(),
+            )
+        )
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return steps
+
+
+def batches_of(items, size, steps):
+    """In file order, with a short step at the end of each epoch."""
+    epoch = [items[start : start + size] for start in range(0, len(items), size)]
+    return [epoch[step % len(epoch)] for step in range(steps)]
+
+
+def packed_batches(rows, seq_len, size, steps):
+    sequences, room = [], 0
+    for row in rows:
+        if len(row["input_ids"]) > room:
+            sequences.append([])
+            room = seq_len
+        sequences[-1].append(row)
+        room -= len(row["input_ids"])
+    return [
+        [row for sequence in batch for row in sequence]
+        for batch in batches_of(sequences, size, steps)
+    ]
+
+
+def assert_same_steps(actual, expected, tolerance=1e-4):
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        for key in ("loss", "grad_norm", "lr"):
+            assert ours[key] == pytest.approx(theirs[key], rel=tolerance), (key, ours["step"])
+        for key in ("total_tokens", "correct_tokens"):
+            assert ours[key] == theirs[key], (key, ours["step"])
+
+
+def assert_same_logits(actual, expected):
+    ids = torch.arange(12).unsqueeze(0)
+    torch.testing.assert_close(actual(ids).logits, expected(ids).logits, rtol=1e-3, atol=1e-3)
