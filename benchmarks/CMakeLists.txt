@@ -2,6 +2,10 @@ add_executable(kernel_benchmark EXCLUDE_FROM_ALL kernels.cpp)
 shardwright_use_flags(kernel_benchmark)
 target_link_libraries(kernel_benchmark PRIVATE shardwright_ops shardwright_optim)
 
+add_executable(attention_balance EXCLUDE_FROM_ALL attention_balance.cpp)
+shardwright_use_flags(attention_balance)
+target_link_libraries(attention_balance PRIVATE shardwright_ops)
+
 if(SHARDWRIGHT_TESTS)
   add_custom_target(check_kernels
     COMMAND kernels_test --gtest_brief=1

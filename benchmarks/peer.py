@@ -1,0 +1,128 @@
+"""A usual FSDP2 training script for a transformers model, to be started by torchrun.
+
+Per-block fully_shard, fused AdamW and clipping. On CUDA it adds bf16 compute and torch.compile on
+the blocks and the loss. `--engine shardwright` swaps the one import. The last line is JSON.
+"""
+
+import argparse
+import json
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers import AutoConfig, AutoModelForCausalLM
+
+WARM_UP_STEPS = 2
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=["fsdp2", "shardwright"], default="fsdp2")
+    parser.add_argument("--model", type=Path, required=True)
+    parser.add_argument("--data", type=Path, help="token-id rows; also loads the model's weights")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--lr", type=float, default=1e-4)
+    for name in ("--seq-len", "--global-batch", "--steps", "--lora-rank"):
+        parser.add_argument(name, type=int, default=0)
+    return parser.parse_args()
+
+
+def build_model(flags: argparse.Namespace) -> torch.nn.Module:
+    if flags.engine == "fsdp2":
+        from torch.distributed.fsdp import fully_shard
+    else:
+        from shardwright import fully_shard
+
+    if flags.data:
+        model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32).train()
+    else:
+        # On the meta device, so that no rank's peak memory is that of the whole model.
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(flags.model))
+    if flags.lora_rank:
+        import peft
+
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(r=flags.lora_rank, target_modules="all-linear"), model
+        )
+
+    options = {"mesh": init_device_mesh(flags.device, (dist.get_world_size(),))}
+    if flags.device == "cuda":
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for block in model.model.layers:
+        if flags.device == "cuda":
+            block.compile()
+        fully_shard(block, **options)
+    fully_shard(model, **options)
+    if not flags.data:
+        fill_at_random(model, flags.device)
+    return model
+
+
+def fill_at_random(model: torch.nn.Module, device: str) -> None:
+    model.to_empty(device=device)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.to_local().normal_(float(parameter.ndim == 1), 0.02)
+
+
+def batches(flags: argparse.Namespace, vocabulary: int) -> Iterator[torch.Tensor]:
+    shape = (flags.steps, flags.global_batch, flags.seq_len)
+    if flags.data:
+        lines = flags.data.read_text().splitlines()
+        tokens = torch.tensor([json.loads(line)["input_ids"] for line in lines]).view(shape)
+    else:
+        tokens = torch.randint(vocabulary, shape)
+    yield from tokens[:, dist.get_rank() :: dist.get_world_size()].to(flags.device)
+
+
+def cross_entropy(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+def peak_memory_bytes(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def main() -> None:
+    flags = parse_flags()
+    dist.init_process_group("nccl" if flags.device == "cuda" else "gloo")
+    if flags.device == "cuda":
+        torch.cuda.set_device(dist.get_node_local_rank())
+    model = build_model(flags)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=flags.lr, weight_decay=0, fused=True)
+    loss_of = torch.compile(cross_entropy) if flags.device == "cuda" else cross_entropy
+
+    seconds, losses = [], []
+    for tokens in batches(flags, model.config.vocab_size):
+        started = time.perf_counter()
+        loss = loss_of(model(tokens, use_cache=False).logits, tokens)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        seconds.append(time.perf_counter() - started)
+
+    ranks = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, (peak_memory_bytes(flags.device), losses))
+    if dist.get_rank() == 0:
+        peaks, curves = zip(*ranks, strict=True)
+        figures = {"step_s": median(seconds[WARM_UP_STEPS:]), "peak_memory_bytes": max(peaks)}
+        print(json.dumps(figures | {"losses": torch.tensor(curves).mean(0).tolist()}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

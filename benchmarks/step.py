@@ -1,0 +1,66 @@
+"""Times a training step of the trainer, of the drop-in and of FSDP2, in turn, and prints ratios."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from harness import run_bench, run_peer, write_config
+
+_TWO_CPU_RANKS = {"device": "cpu", "nproc": 2, "global_batch": 2}
+ROWS: dict[str, tuple[str, dict[str, Any]]] = {
+    "smollm2": ("smollm2-135m", _TWO_CPU_RANKS | {"seq_len": 128, "steps": 6}),
+    "small": ("small", _TWO_CPU_RANKS | {"seq_len": 64, "steps": 22}),
+    "lora": ("smollm2-135m", _TWO_CPU_RANKS | {"seq_len": 128, "steps": 6, "lora_rank": 8}),
+    "qwen-gpu": (
+        "qwen2.5-1.5b",
+        {"device": "cuda", "nproc": 1, "global_batch": 16, "seq_len": 1024, "steps": 12},
+    ),
+}
+
+
+def compare(row: str, repeats: int, with_drop_in: bool) -> None:
+    config, flags = ROWS[row]
+    with TemporaryDirectory() as folder:
+        flags = flags | {"model": write_config(config, Path(folder))}
+        contenders = {"FSDP2": partial(run_peer, flags), "trainer": partial(run_bench, flags)}
+        if with_drop_in:
+            contenders["drop-in"] = partial(run_peer, flags | {"engine": "shardwright"})
+        rounds = [{name: run() for name, run in contenders.items()} for _ in range(repeats)]
+
+    def typical(name: str, figure: str) -> float:
+        return float(median(results[name][figure] for results in rounds))
+
+    print(
+        f"\n{row}: {flags['global_batch']} x {flags['seq_len']} tokens, {flags['nproc']} {flags['device']} rank(s)"
+    )
+    print(
+        f"{'':10}{'step, s':>9}{'tokens/s':>10}{'GiB':>7}{'speed':>8}{'memory':>8}   speed in each round"
+    )
+    for name in contenders:
+        step, memory = typical(name, "step_s"), typical(name, "peak_memory_bytes")
+        each = " ".join(
+            f"{results['FSDP2']['step_s'] / results[name]['step_s']:.2f}" for results in rounds
+        )
+        print(
+            f"{name:10}{step:9.3f}{flags['global_batch'] * flags['seq_len'] / step:10.0f}"
+            f"{memory / 2**30:7.2f}{typical('FSDP2', 'step_s') / step:7.2f}x"
+            f"{memory / typical('FSDP2', 'peak_memory_bytes'):8.2f}   {each}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=["smollm2", "small", "lora"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-drop-in", action="store_true")
+    flags = parser.parse_args()
+    for row in flags.rows:
+        compare(row, flags.repeats, not flags.no_drop_in)
+
+
+if __name__ == "__main__":
+    main()
