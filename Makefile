@@ -1,0 +1,87 @@
+# Each target sets up all that it needs. docs/contributing.md describes them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+CONSTRAINTS ?= constraints.txt
+CUDA ?= AUTO
+# Clang reuses the precompiled libtorch headers many times faster than GCC does.
+COMPILER ?= $(shell command -v clang++ >/dev/null && echo clang++ || echo g++)
+LLVM_VERSION ?= 22
+
+BIN := $(VENV)/bin
+BUILD_PACKAGES := ccache clang cmake g++ libgmock-dev libgtest-dev libxxhash-dev ninja-build \
+  nlohmann-json3-dev python3-dev python3-venv
+LINT_PACKAGES := clang-format clang-$(LLVM_VERSION) clang-tidy-$(LLVM_VERSION)
+REQUIREMENTS = import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  print(*p["dependencies"], *p["optional-dependencies"]["dev"], sep="\n")
+NATIVE_FILES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
+
+.PHONY: build demo recipe test lint format bench fuzz test-newest-torch check-gpu carry
+
+build: $(VENV)/.ready
+	scripts/install-system-packages $(BUILD_PACKAGES)
+	CXX=$(COMPILER) $(BIN)/pip install --no-build-isolation --no-deps --verbose --editable . \
+	  -C build-dir=$(BUILD) -C 'build.targets=shardwright-rank;_C' \
+	  -C cmake.define.SHARDWRIGHT_TESTS=ON -C cmake.define.SHARDWRIGHT_CUDA=$(CUDA) \
+	  -C build.tool-args=-j$(shell nproc)
+
+$(VENV)/.ready: pyproject.toml $(CONSTRAINTS)
+	scripts/install-system-packages $(BUILD_PACKAGES)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c '$(REQUIREMENTS)' > $(VENV)/requirements.txt
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --requirement $(VENV)/requirements.txt
+	touch $@
+
+demo: build
+	$(BIN)/shardwright train --model HuggingFaceTB/SmolLM2-135M-Instruct \
+	  --data examples/chat.jsonl --out runs/demo --nproc 2
+	$(BIN)/python examples/ask.py runs/demo/final "Who are you?"
+
+recipe: build
+	$(BIN)/shardwright train --config examples/lora.yaml
+	$(BIN)/python examples/ask.py runs/lora/final "Who are you?"
+
+test: build
+	cmake --build $(BUILD) --parallel $(shell nproc)
+	ctest --test-dir $(BUILD) --output-on-failure --timeout 600
+	CXX=$(COMPILER) $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: build
+	scripts/install-system-packages $(LINT_PACKAGES)
+	clang-format --dry-run --Werror $(NATIVE_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	LLVM_VERSION=$(LLVM_VERSION) $(BIN)/python scripts/tidy.py $(BUILD)
+
+format: $(VENV)/.ready
+	clang-format -i $(NATIVE_FILES)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: build
+	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/host_time.py
+	$(BIN)/python benchmarks/context.py
+	cmake --build $(BUILD) --target attention_balance && $(BUILD)/benchmarks/attention_balance
+	$(BIN)/python benchmarks/checkpoint.py --folder $(BUILD)/checkpoint-benchmark
+
+fuzz: build
+	scripts/install-system-packages libclang-rt-dev
+	tests/fuzz/run.sh $(BUILD)
+
+# The other end of the supported range: everything as pinned, but the newest torch.
+test-newest-torch:
+	mkdir -p build-newest
+	grep -v '^torch==' constraints.txt > build-newest/constraints.txt
+	$(MAKE) test VENV=.venv-newest BUILD=build-newest CONSTRAINTS=build-newest/constraints.txt
+
+check-gpu: build
+	PYTHON=$(BIN)/python scripts/check-gpu
+
+# What a GPU machine with no network may lack.
+carry: $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target .carried/site \
+	  --constraint $(CONSTRAINTS) peft pytest-timeout typer shellingham annotated-doc
+	cp /usr/include/xxhash.h .carried/

@@ -1,0 +1,68 @@
+"""Runs clang-tidy on every C++ file of a build: python scripts/tidy.py BUILD_DIR [FILE...]
+
+Parsing libtorch takes far longer than checking a file, and clang-tidy reads only precompiled
+headers of its own version. So this makes one with the matching compiler.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+LLVM = os.environ.get("LLVM_VERSION", "22")
+LANGUAGE = ["-std=gnu++20", "-w"]
+
+
+def preprocessor_flags(command: str) -> list[str]:
+    return shlex.split(
+        " ".join(re.findall(r"(?<= )(?:-[DI]|-isystem )(?:\"[^\"]*\"|\S+)", command))
+    )
+
+
+def precompile(header: Path, flags: list[str], output: Path) -> list[str]:
+    flags = [flag for flag in flags if not flag.endswith("_EXPORTS")]
+    compiler = [f"clang++-{LLVM}", *LANGUAGE, *flags, "-fpch-instantiate-templates"]
+    subprocess.run([*compiler, "-x", "c++-header", header, "-o", output], check=True)
+    return ["-include-pch", str(output)]
+
+
+def main() -> None:
+    build = Path(sys.argv[1]).resolve()
+    entries = json.loads((build / "compile_commands.json").read_text())
+    flags = {Path(entry["file"]): preprocessor_flags(entry["command"]) for entry in entries}
+    core, bindings = ROOT / "cmake/precompiled.cpp", ROOT / "python/bindings/module.cpp"
+    listed = subprocess.run(
+        ["git", "ls-files", "*.cpp"], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    files = [ROOT / name for name in sys.argv[2:] or listed.stdout.split()]
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        core_pch, bindings_pch = threads.map(
+            lambda source: precompile(
+                source.with_name("precompiled.h"), flags[source], build / f"tidy-{source.stem}.pch"
+            ),
+            (core, bindings),
+        )
+
+        def check(file: Path) -> bool:
+            own = flags.get(file, flags[core])  # for the files that this build leaves out
+            pch = bindings_pch if file.parent == bindings.parent else core_pch
+            ours = f"--header-filter=^{ROOT}/(apps|include|python/bindings|src|tests)/"
+            command = [f"clang-tidy-{LLVM}", "--quiet", ours, file, "--", *LANGUAGE, *own, *pch]
+            result = subprocess.run(command, capture_output=True, text=True)
+            if result.returncode != 0:
+                print(result.stdout or result.stderr, flush=True)
+            return result.returncode == 0
+
+        passed = list(threads.map(check, files))
+    print(f"clang-tidy: {sum(passed)} of {len(files)} files are clean")
+    sys.exit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()
