@@ -37,6 +37,10 @@ std::vector<py::bytes> gathered_bytes(Gather gather) {
 ShardGroups* make_groups(at::Device device, c10d::Backend* shards, c10d::Backend* replicas,
                          const DeviceMesh& control) {
   const py::gil_scoped_release without_gil;
+  // Our own Gloo groups are quicker on busy cores, and an aborted wait leaves the caller's whole.
+  if (device.is_cpu() && shards->getBackendName() == "gloo") {
+    return new ShardGroups(ShardGroups::of(control));
+  }
   const Group host = control.host_group();
   const auto watched = [&](c10d::Backend* backend) {
     if (backend == nullptr || backend->getSize() == 1) return Group();
@@ -71,8 +75,8 @@ void bind_mesh(py::module_& module) {
            });
 
   py::class_<ShardGroups, GroupHolder<ShardGroups>>(module, "ShardGroups")
-      .def(py::init(&make_groups), py::arg("device"), py::arg("shards"), py::arg("replicas"),
-           py::arg("control"));
+      .def(py::init(&make_groups), py::arg("device"), py::arg("shards").none(false),
+           py::arg("replicas"), py::arg("control"));
 }
 
 }  // namespace shardwright::python

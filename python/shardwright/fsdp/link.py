@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardwright import _groups
 from shardwright._extension import native
 from shardwright.errors import InputError
+from shardwright.mesh import REPLICAS, SHARDS
 
 
 class Link:
@@ -30,7 +31,7 @@ class Link:
                 self.ranks,
                 _groups.CPU,
                 _groups.fresh_store(groups, device),
-                [("", self.ranks)],
+                [(REPLICAS, -1), (SHARDS, self.shard_ranks)],
                 _groups.timeout_of(shards, device),
             )
         self.groups = native.ShardGroups(
