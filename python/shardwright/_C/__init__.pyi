@@ -29,7 +29,7 @@ class DeviceMesh:
     def all_gather_bytes(self, data: bytes, dims: Sequence[str] | None, /) -> list[bytes]: ...
 
 class ShardGroups:
-    """`shards` and `replicas` are c10d back ends, or None for this rank alone."""
+    """`shards` and `replicas` are c10d back ends; `replicas` may be None."""
 
     def __init__(
         self, device: torch.device, shards: Any, replicas: Any, control: DeviceMesh

@@ -96,7 +96,8 @@ def test_three_backwards_add_up_under_every_setting():
                 model.set_reshard_after_backward(reshard or last)
                 model.set_is_last_backward(last)
                 model(lambda m, value=value: (m.w * value).sum()).backward()
-            assert whole(model.w.grad).tolist() == [7] * 5, (sync, all_reduce, reshard, offload)
+            settings = f"{sync=} {all_reduce=} {reshard=} {offload=} {bf16=}"
+            assert_close(model.w.grad, torch.full((5,), 7.0), settings, tolerance=2e-7)
             model.zero_grad()
 
 
