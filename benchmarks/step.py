@@ -34,11 +34,10 @@ def compare(row: str, repeats: int, with_drop_in: bool) -> None:
         return float(median(results[name][figure] for results in rounds))
 
     print(
-        f"\n{row}: {flags['global_batch']} x {flags['seq_len']} tokens, {flags['nproc']} {flags['device']} rank(s)"
+        f"\n{row}: {flags['global_batch']} x {flags['seq_len']} tokens, "
+        f"{flags['nproc']} {flags['device']} rank(s)"
     )
-    print(
-        f"{'':10}{'step, s':>9}{'tokens/s':>10}{'GiB':>7}{'speed':>8}{'memory':>8}   speed in each round"
-    )
+    print(f"{'':10}{'step, s':>9}{'tokens/s':>10}{'GiB':>7}{'speed':>8}{'memory':>8}   rounds")
     for name in contenders:
         step, memory = typical(name, "step_s"), typical(name, "peak_memory_bytes")
         each = " ".join(

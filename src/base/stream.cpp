@@ -8,6 +8,12 @@ void Event::synchronize() const {
   if (event_) event_->synchronize();
 }
 
+double Event::seconds_since(const Event& earlier) const {
+  synchronize();
+  if (event_ && earlier.event_) return earlier.event_->elapsedTime(*event_) / 1000;
+  return std::chrono::duration<double>(host_time_ - earlier.host_time_).count();
+}
+
 Stream Stream::current(c10::Device device) {
   Stream stream;
   if (!device.is_cpu())
@@ -27,6 +33,14 @@ Stream Stream::side(c10::Device device) {
 Event Stream::record() const {
   Event point;
   if (stream_) point.event_.emplace(stream_->device_type()).record(*stream_);
+  return point;
+}
+
+Event Stream::record_time() const {
+  Event point;
+  point.host_time_ = std::chrono::steady_clock::now();
+  if (stream_)
+    point.event_.emplace(stream_->device_type(), c10::EventFlag::BACKEND_DEFAULT).record(*stream_);
   return point;
 }
 

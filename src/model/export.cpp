@@ -50,7 +50,7 @@ std::string index_of(const std::vector<PlannedFile>& files) {
 void export_weights(const Decoder& decoder, const Path& folder, const ExportOptions& options) {
   std::exception_ptr failure;
   const auto on_writer = [&](const auto& write) {
-    if (failure || decoder.engine().groups().shards.rank() != 0) return;
+    if (failure || decoder.engine().groups().control.rank() != 0) return;
     try {
       write();
     } catch (const IoError&) {
@@ -69,6 +69,8 @@ void export_weights(const Decoder& decoder, const Path& folder, const ExportOpti
     for (const WeightInfo& weight : planned.weights) {
       const at::Tensor whole = decoder.engine().gather_weight(decoder.parameter(weight));
       on_writer([&] { file->append(bytes_of(whole.to(options.dtype).cpu())); });
+      // Keeps the ranks together, so that the deadline applies to one tensor and not to all.
+      decoder.engine().groups().control.barrier("export " + weight.name);
     }
     on_writer([&] { file->sync(); });
   }

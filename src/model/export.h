@@ -10,9 +10,9 @@ struct ExportOptions {
   uint64_t max_file_bytes = 5'000'000'000;
 };
 
-/// Writes the weight files of a Hugging Face model or a PEFT adapter into `folder`. Every rank of a
-/// shard group calls it. Its first rank writes, and holds one whole tensor at a time. If a write
-/// fails, that rank throws after the last gather, so that the others are not left waiting.
+/// Writes the weight files of a Hugging Face model or a PEFT adapter into `folder`. Every rank
+/// calls it. Rank 0 writes, and holds one whole tensor at a time. If a write fails, it throws after
+/// the last gather, so that the others are not left waiting.
 void export_weights(const Decoder& decoder, const Path& folder, const ExportOptions& options);
 
 }  // namespace shardwright

@@ -52,6 +52,7 @@ DataJob data_from(const json& job) {
           .settings = {job.at("seq_len"), job.at("pack"), job.at("shuffle"), job.at("seed")},
           .global_batch = job.at("global_batch"),
           .micro_batch = job.at("micro_batch"),
+          .eval_micro_batch = job.at("eval_micro_batch"),
           .steps = maybe<int64_t>(job.at("steps")),
           .epochs = job.at("epochs"),
           .eval_every = job.at("eval_every")};
@@ -73,6 +74,7 @@ RunJob run_from(const json& job) {
           .skip_samples = maybe<int64_t>(job.at("skip_samples")),
           .export_dtype = dtype_in(job.at("export_dtype")),
           .identity = job.at("identity"),
+          .start = job.at("start"),
           .allowed_changes = job.at("allow_change"),
           .base_model = job.at("base_model")};
 }

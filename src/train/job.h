@@ -39,6 +39,7 @@ struct DataJob {
   DataSettings settings;
   int64_t global_batch = 1;
   int64_t micro_batch = 1;
+  int64_t eval_micro_batch = 1;
   std::optional<int64_t> steps;
   double epochs = 1;
   int64_t eval_every = 0;  ///< 0 is only after the last step
@@ -58,6 +59,8 @@ struct RunJob {
   at::ScalarType export_dtype = at::kFloat;
   /// By flag name, the values that make this run the run that it is.
   nlohmann::json identity;
+  /// Likewise, those flags for its starting point that were given. A resume may leave them out.
+  nlohmann::json start;
   std::vector<std::string> allowed_changes;
   nlohmann::json base_model;
 };

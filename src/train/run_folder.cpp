@@ -45,6 +45,14 @@ void check_is_ours(const Path& out) {
   }
 }
 
+/// A job that failed before its first step has left nothing to protect.
+bool holds_work(const Path& out) {
+  const Path metrics = out / "metrics.jsonl";
+  return (std::filesystem::exists(metrics) && !std::filesystem::is_empty(metrics)) ||
+         std::filesystem::exists(out / kFinalName) ||
+         !checkpoint::committed_steps(out / "checkpoints").empty();
+}
+
 void take_lock(FILE* lock, const Path& out) {
   // The ranks of a job that was just killed may need a moment to go.
   for (int tries = 0; ::flock(::fileno(lock), LOCK_EX | LOCK_NB) != 0; ++tries) {
@@ -60,15 +68,14 @@ void take_lock(FILE* lock, const Path& out) {
 
 }  // namespace
 
-void check_same_run(const nlohmann::json& earlier, const RunJob& job, const Path& source) {
+void check_same_run(const nlohmann::json& earlier, const nlohmann::json& present, const RunJob& job,
+                    const Path& source) {
   std::vector<std::string> changes;
   std::string flags;
   for (const auto& item : earlier.items()) {
     const std::string& name = item.key();
-    const nlohmann::json now = job.identity.value(name, item.value());
-    if (now == item.value() ||
-        std::count(job.allowed_changes.begin(), job.allowed_changes.end(), name) > 0)
-      continue;
+    const nlohmann::json now = present.value(name, item.value());
+    if (now == item.value() || std::ranges::count(job.allowed_changes, name) > 0) continue;
     changes.push_back(describe_change(name, item.value(), now));
     flags += " --allow-change " + name;
   }
@@ -89,18 +96,21 @@ RunFolder::RunFolder(const RunJob& job) : job_(job) {
   take_lock(lock_.get(), job.out);
 
   const Path settings = job.out / kSettingsName;
-  if (!local_file_system().exists(settings)) return;
+  if (!local_file_system().exists(settings) || !holds_work(job.out)) return;
   const auto earlier =
       nlohmann::json::parse(local_file_system().read_text(settings), nullptr, false);
   if (!earlier.contains("settings")) {
     fail<InputError>("{} was not written by shardwright: give another --out", settings.string());
   }
-  check_same_run(earlier["settings"], job, job.out);
+  check_same_run(earlier["settings"], job.identity, job, job.out);
+  start_.update(earlier.value("start", nlohmann::json::object()));
+  check_same_run(start_, job.start, job, job.out);
 }
 
-void RunFolder::record_settings() const {
+void RunFolder::record_settings() {
+  start_.update(job_.start);
   const nlohmann::json record{
-      {"version", 1}, {"settings", job_.identity}, {"model", job_.base_model}};
+      {"version", 1}, {"settings", job_.identity}, {"start", start_}, {"model", job_.base_model}};
   local_file_system().write_text(job_.out / kSettingsDraftName, record.dump(2) + "\n");
   local_file_system().rename(job_.out / kSettingsDraftName, job_.out / kSettingsName);
 }

@@ -4,9 +4,10 @@
 
 namespace shardwright {
 
-/// Throws InputError, naming each setting of `job` that differs from `earlier` and is not allowed
-/// to, with the flag that allows it. `source` is where `earlier` was found.
-void check_same_run(const nlohmann::json& earlier, const RunJob& job, const Path& source);
+/// Throws InputError, naming each setting in `present` that differs from `earlier` and that `job`
+/// does not allow to, with the flag that allows it. `source` is where `earlier` was found.
+void check_same_run(const nlohmann::json& earlier, const nlohmann::json& present, const RunJob& job,
+                    const Path& source);
 
 /// A run's folder, held by one job at a time. Only rank 0 has one.
 class RunFolder {
@@ -17,7 +18,7 @@ class RunFolder {
   explicit RunFolder(const RunJob& job);
 
   /// Records the job's settings, once nothing can refuse it any more.
-  void record_settings() const;
+  void record_settings();
 
   bool has_final() const;
   /// Keeps the export of a run that is about to go on, as final-step-N.
@@ -28,6 +29,8 @@ class RunFolder {
 
  private:
   const RunJob& job_;
+  nlohmann::json start_{
+      {"resume-from", nullptr}, {"weights-only", false}, {"skip-samples", nullptr}};
   std::unique_ptr<FILE, int (*)(FILE*)> lock_{nullptr, std::fclose};
 };
 

@@ -18,6 +18,22 @@ Progress progress_in(const checkpoint::Metadata& metadata) {
   return {metadata.step, run.value("samples", int64_t{0}), run.value("elapsed_s", 0.0)};
 }
 
+/// Each machine parses its own flags and tokenizes its own copy of the data.
+void check_ranks_agree(const json& identity, const Group& ranks) {
+  const json first = json::parse(ranks.broadcast_object(identity.dump()));
+  json differing = json::array();
+  for (const auto& item : first.items()) {
+    if (identity.value(item.key(), json()) != item.value()) differing.push_back(item.key());
+  }
+  const std::vector<std::string> reports =
+      ranks.all_gather_object(differing.empty() ? "" : differing.dump());
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    if (reports[rank].empty()) continue;
+    fail<InputError>("ranks 0 and {} differ in {}: give every machine the same flags and files",
+                     rank, reports[rank]);
+  }
+}
+
 }  // namespace
 
 RunStore::RunStore(const Job& job, const DeviceMesh& mesh, const Decoder& decoder,
@@ -30,6 +46,7 @@ RunStore::RunStore(const Job& job, const DeviceMesh& mesh, const Decoder& decode
       checkpoints_(job.run.out / "checkpoints") {
   // A frozen base is named in the checkpoint, not stored.
   std::erase_if(pieces_, [](const checkpoint::Piece& piece) { return !piece.has_moments(); });
+  check_ranks_agree(job.run.identity, mesh.host_group());
   on_first_rank([&] { folder_.emplace(job.run); });
   checkpointer_.prepare(checkpoints_);
 }
@@ -51,7 +68,7 @@ void RunStore::on_first_rank(const std::function<void()>& action) const {
 
 void RunStore::accept(const Path& path, const checkpoint::Metadata& metadata) const {
   const json run = json::parse(metadata.run);
-  check_same_run(run.value("settings", json::object()), job_.run, path);
+  check_same_run(run.value("settings", json::object()), job_.run.identity, job_.run, path);
   if (run.value("data_versions", kDataVersions) != kDataVersions) {
     fail<InputError>(
         "{} orders its data in a way that this version does not know: upgrade shardwright",
@@ -89,6 +106,12 @@ checkpoint::Loaded RunStore::load_resume_from() {
 
 void RunStore::begin(const Progress& start, int64_t total_steps) {
   on_first_rank([&] {
+    if (saved_step_ < 0 && folder_->has_final()) {
+      fail<InputError>(
+          "{} holds a finished run with no checkpoint to go on from. Give another --out, with its "
+          "final/ as --model.",
+          job_.run.out.string());
+    }
     folder_->record_settings();
     metrics_.emplace(job_.run.out / "metrics.jsonl", start.step);
     if (start.step < total_steps) folder_->set_final_aside(start.step);
@@ -139,8 +162,7 @@ void RunStore::export_final() {
   const ExportOptions options = job_.model.options.lora.enabled()
                                     ? ExportOptions{WeightSet::adapter, at::kFloat}
                                     : ExportOptions{WeightSet::base, job_.run.export_dtype};
-  if (mesh_.rank() != 0 && mesh_.coordinate(kReplicaDim) == 0)
-    export_weights(decoder_, draft, options);
+  if (mesh_.rank() != 0) export_weights(decoder_, draft, options);
   on_first_rank([&] {
     export_weights(decoder_, draft, options);
     folder_->commit_final(read_assets(/*for_export=*/true));

@@ -44,9 +44,10 @@ StepRunner::StepRunner(const Job& job, const DeviceMesh& mesh, Engine& engine, D
       optimizer_(optimizer),
       batches_(mesh.group({kContextDim}), decoder.config(), mesh.device(), dropout_seed_of(job)) {}
 
-StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position,
-                                         int64_t count) const {
-  Share share{.passes = ceil_div(ceil_div(count, data_peers_.size()), job_.data.micro_batch)};
+StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position, int64_t count,
+                                         int64_t micro_batch) const {
+  Share share{.micro_batch = micro_batch,
+              .passes = ceil_div(ceil_div(count, data_peers_.size()), micro_batch)};
   std::array<int64_t, 2> counts{};
   for (int64_t index = data_peers_.rank(); index < count; index += data_peers_.size()) {
     for (const Row& row : share.samples.emplace_back(order.at(position + index)).rows) {
@@ -60,10 +61,9 @@ StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position,
   return share;
 }
 
-std::span<const Sample> StepRunner::micro_batch(const Share& share, int64_t pass) const {
-  const int64_t have = std::ssize(share.samples);
-  const int64_t first = std::min(have, pass * job_.data.micro_batch);
-  return std::span(share.samples).subspan(first, std::min(job_.data.micro_batch, have - first));
+std::span<const Sample> StepRunner::Share::samples_of(int64_t pass) const {
+  const int64_t first = std::min(std::ssize(samples), pass * micro_batch);
+  return std::span(samples).subspan(first, std::min(micro_batch, std::ssize(samples) - first));
 }
 
 at::Tensor StepRunner::new_totals() const {
@@ -77,7 +77,7 @@ void StepRunner::sum_over_mesh(const at::Tensor& totals) const {
 }
 
 QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count) {
-  const Share share = take_share(order, position, count);
+  const Share share = take_share(order, position, count, job_.data.micro_batch);
   const at::Tensor totals = new_totals();
   if (share.targets == 0) return {totals, 0, share.tokens};
 
@@ -86,7 +86,7 @@ QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count
     engine_.set_backward_settings(
         {.sync_replicas = last,
          .reshard_after_backward = last || job_.model.options.sharding.reshard_after_forward});
-    const ops::HeadLoss result = decoder_.loss(batches_.make(micro_batch(share, pass)),
+    const ops::HeadLoss result = decoder_.loss(batches_.make(share.samples_of(pass)),
                                                1 / static_cast<double>(share.targets));
     result.loss.backward();
     add_to(totals, result);
@@ -99,10 +99,10 @@ QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count
 
 StepFigures StepRunner::evaluate(SampleOrder& order) {
   const at::NoGradGuard no_grad;
-  const Share share = take_share(order, 0, order.samples_per_epoch());
+  const Share share = take_share(order, 0, order.samples_per_epoch(), job_.data.eval_micro_batch);
   const at::Tensor totals = new_totals();
   for (int64_t pass = 0; pass < share.passes; ++pass) {
-    Batch batch = batches_.make(micro_batch(share, pass));
+    Batch batch = batches_.make(share.samples_of(pass));
     batch.dropout_keys.reset();
     add_to(totals, decoder_.loss(batch, 1 / static_cast<double>(share.targets)));
   }

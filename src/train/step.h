@@ -48,14 +48,16 @@ class StepRunner {
  private:
   /// This rank's samples of a global batch, with the counts of the whole batch.
   struct Share {
+    std::span<const Sample> samples_of(int64_t pass) const;
+
     std::vector<Sample> samples;
+    int64_t micro_batch = 1;
     int64_t passes = 0;  ///< the same on every rank
     int64_t targets = 0;
     int64_t tokens = 0;
   };
 
-  Share take_share(SampleOrder& order, int64_t position, int64_t count) const;
-  std::span<const Sample> micro_batch(const Share& share, int64_t pass) const;
+  Share take_share(SampleOrder& order, int64_t position, int64_t count, int64_t micro_batch) const;
   at::Tensor new_totals() const;
   void sum_over_mesh(const at::Tensor& totals) const;
 

@@ -130,7 +130,8 @@ Outcome Trainer::run() {
 }
 
 Trainer::Agreed Trainer::take_step() {
-  const double started = now_seconds();
+  const Stream stream = Stream::current(mesh_.device());
+  Event started = stream.record_time();
   StepRecord record{.step = progress_.step + 1};
   for (ParameterGroup& group : optimizer_.groups()) {
     group.settings.lr = job_.optimizer.adamw.lr * schedule_.factor(progress_.step);
@@ -144,7 +145,8 @@ Trainer::Agreed Trainer::take_step() {
   report_latest(/*evaluate=*/false);
   const Agreed agreed = agree();
   record.peak_memory_bytes = agreed.peak_memory_bytes;
-  unreported_.emplace(Unreported{std::move(record), std::move(queued), started});
+  unreported_.emplace(
+      Unreported{std::move(record), std::move(queued), std::move(started), stream.record_time()});
   return agreed;
 }
 
@@ -152,9 +154,8 @@ void Trainer::report_latest(bool evaluate) {
   if (!unreported_) return;
   StepRecord record = std::move(unreported_->record);
   record.figures = unreported_->queued.read();
-  const double began = std::max(unreported_->started, std::exchange(last_read_, now_seconds()));
+  record.step_seconds = unreported_->ended.seconds_since(unreported_->started);
   unreported_.reset();
-  record.step_seconds = last_read_ - began;
   if (evaluate) record.evaluation = runner_.evaluate(*eval_samples_);
   record.elapsed_seconds = progress_.elapsed_seconds = now_seconds() - elapsed_origin_;
 

@@ -26,7 +26,8 @@ class Trainer {
   struct Unreported {
     StepRecord record;
     QueuedStep queued;
-    double started;
+    Event started;
+    Event ended;
   };
 
   void restore();
@@ -55,7 +56,6 @@ class Trainer {
   int64_t bad_steps_ = 0;
   double started_;
   double last_saved_;
-  double last_read_ = 0;
   double elapsed_origin_ = 0;
 };
 

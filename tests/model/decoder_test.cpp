@@ -105,6 +105,21 @@ TEST(Decoder, AFrozenBaseStaysInTheComputeDtypeAndGetsNoGradient) {
   }
 }
 
+TEST(Projection, DropoutKeepsItsShareIndependentlyAndScalesItUp) {
+  const at::Tensor identity = at::eye(200);
+  const WeightsByName weights{{"p.l.weight", identity * 0},
+                              {"p.l.lora_A.weight", identity},
+                              {"p.l.lora_B.weight", identity}};
+  const Projection projection(weights, "p", {"l"}, {.rank = 200, .alpha = 200, .dropout = 0.2});
+  at::manual_seed(0);
+  const at::Tensor y = projection(at::ones({500, 200}), at::empty({500}, at::kLong).random_());
+  const at::Tensor kept = y.ne(0).to(at::kFloat);
+  EXPECT_TRUE(close(y, kept * 1.25));
+  EXPECT_NEAR(kept.mean().item<double>(), 0.8, 0.005);
+  for (const int dim : {0, 1})
+    EXPECT_NEAR((kept * kept.roll(1, dim)).mean().item<double>(), 0.64, 0.008);
+}
+
 TEST(Export, AnAdapterHasEveryRanksRows) {
   Model model({.lora = {.rank = 2, .alpha = 4}});
   for (const ShardedParameter* parameter : model.engine.parameters())

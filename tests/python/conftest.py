@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# With more threads than free cores, OpenMP's spinning makes tiny models many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -120,8 +120,8 @@ def test_a_new_adapter_starts_as_pefts_does(job, tmp_path):
     )
     assert weights.keys() == theirs.keys()
     for name, weight in weights.items():
-        assert weight.abs().max() == pytest.approx(theirs[name].abs().max(), rel=0.03), name
-        assert weight.std() == pytest.approx(theirs[name].std(), rel=0.1), name
+        torch.testing.assert_close(weight.abs().max(), theirs[name].abs().max(), rtol=0.03, atol=0)
+        torch.testing.assert_close(weight.std(), theirs[name].std(), rtol=0.1, atol=0)
 
 
 @pytest.mark.parametrize("family", ["smollm2", "llama"])
@@ -156,9 +156,8 @@ def test_dropout_and_resuming_do_not_depend_on_the_mesh(job, tmp_path):
     train(**job, nproc=4, context_parallel=2, recompute="full", stop_after=2)
     train(**job, nproc=3, micro_batch=1)
     assert_same_steps(metrics_of(job["out"]), metrics_of(tmp_path / "one"))
-    assert metrics_of(job["out"])[0]["loss"] != pytest.approx(
-        metrics_of(tmp_path / "plain")[0]["loss"], rel=1e-4
-    )
+    dropped, plain = (metrics_of(tmp_path / name)[0]["grad_norm"] for name in ("one", "plain"))
+    assert dropped != pytest.approx(plain, rel=1e-3)
 
 
 def test_an_adapter_that_cannot_be_followed_is_named(job, tmp_path):

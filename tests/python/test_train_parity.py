@@ -57,7 +57,7 @@ def test_each_family_on_each_number_of_ranks(job, tmp_path, family, nproc):
         dict(nproc=4, replicas=2, context_parallel=2),
         dict(nproc=8, replicas=2, context_parallel=2),
     ],
-    ids=lambda layout: "-".join(f"{name}={value}" for name, value in layout.items()),
+    ids=lambda layout: "-".join(f"{name}_{value}" for name, value in layout.items()),
 )
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "unpacked"])
 def test_no_layout_changes_the_result(job, tmp_path, layout, packed):

@@ -163,6 +163,9 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(job, tmp_path):
         "checkpoint", "export", job["out"] / "checkpoints/step-4", tmp_path / "hf", format="hf"
     )
     assert_same_logits(load_model(tmp_path / "hf"), load_model(final.parent))
+    shutil.rmtree(job["out"] / "checkpoints")
+    assert "holds a finished run" in train(status=2, **job, steps=4)
+    assert len(metrics_of(job["out"])) == 4
 
 
 @bit_for_bit
@@ -281,6 +284,11 @@ def test_weights_only_starts_a_new_run_from_a_checkpoint(job, tmp_path):
     )
     train(**second | {"out": tmp_path / "b", "model": job["out"] / "final"})
     assert_same_steps(metrics_of(tmp_path / "a"), metrics_of(tmp_path / "b"))
+    second["out"] = tmp_path / "a"
+    assert "--resume-from was" in train(
+        status=2, **second, resume_from=tmp_path / "b", weights_only=True
+    )
+    assert "finished" in train(**second)
 
 
 @pytest.mark.parametrize(

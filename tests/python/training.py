@@ -120,7 +120,7 @@ def shardwright(*words, status=0, **flags):
 
 
 def train(status=0, env=None, **flags):
-    """The same for `train`, in a fork of this process, which spares each run the import of torch."""
+    """The same for `train`, in a fork of this process, so that it need not import torch."""
     arguments = command("train", **dict(device=DEVICE, dtype="fp32") | flags)[2:]
 
     def as_the_command():

@@ -4,6 +4,7 @@
 #include <c10/core/Stream.h>
 #include <c10/core/StreamGuard.h>
 
+#include <chrono>
 #include <optional>
 
 namespace shardwright {
@@ -15,10 +16,13 @@ class Event {
  public:
   /// Blocks the host until the device has reached the point.
   void synchronize() const;
+  /// Blocks likewise. Both events must come from record_time().
+  double seconds_since(const Event& earlier) const;
 
  private:
   friend class Stream;
   std::optional<c10::Event> event_;
+  std::chrono::steady_clock::time_point host_time_;
 };
 
 /// A queue of device work, for any kind of device. On CPU every operation does nothing.
@@ -32,6 +36,8 @@ class Stream {
   bool is_asynchronous() const { return stream_.has_value(); }
 
   Event record() const;
+  /// An event that also notes when it is reached.
+  Event record_time() const;
   /// Later work on this stream waits for `event`. The host does not.
   void wait(const Event& event) const;
   void wait(const Stream& other) const { wait(other.record()); }

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import shardwright
 from shardwright._native import native_dir
-from shardwright.train.launch import Placement, place
+from shardwright.train.launch import Placement, count_gpus, place
 from shardwright.train.ranks import run_ranks
 from shardwright.train.settings import Settings
 
@@ -21,7 +21,7 @@ def doctor(settings: Settings) -> None:
         "transformers": version("transformers"),
         "CMake prefix": native_dir(),
         "CPU cores": len(os.sched_getaffinity(0)),
-        "GPUs": _describe_gpus(machine["gpus"]),
+        "GPUs": _describe_gpus(count_gpus(machine)),
         "back ends": f"gloo, {machine['gpu_backend'] or 'no nccl (built without CUDA)'}",
     }
     for name, value in facts.items():

@@ -76,6 +76,9 @@ def make_job(settings: Settings, model: Model, data: Data, placement: Placement)
     if settings.min_lr > lr:
         raise InputError(f"--min-lr is {settings.min_lr}, above the peak rate {lr}: lower it")
     tokens_in_a_pass = _TOKENS_IN_A_PASS[placement.device] * settings.context_parallel
+    micro_batch = settings.micro_batch or max(1, tokens_in_a_pass // data.seq_len)
+    # The default --seq-len fits the training rows, and rows for evaluation may be longer.
+    longest = data.evaluation.counts.longest if data.evaluation else 0
     optimizer = ("lr_schedule", "min_lr", "warmup_steps", "warmup_ratio", "weight_decay", "betas")
     return {
         "task": "train",
@@ -86,7 +89,8 @@ def make_job(settings: Settings, model: Model, data: Data, placement: Placement)
             "train_tokens": str(data.train.path),
             "eval_tokens": data.evaluation and str(data.evaluation.path),
             "seq_len": data.seq_len,
-            "micro_batch": settings.micro_batch or max(1, tokens_in_a_pass // data.seq_len),
+            "micro_batch": micro_batch,
+            "eval_micro_batch": max(1, micro_batch * data.seq_len // max(data.seq_len, longest)),
             "epochs": settings.epochs or _DEFAULT_EPOCHS,
         },
         "run": _run(settings, model, _identity(settings, model, data)),
@@ -99,6 +103,11 @@ def _pick(settings: Settings, *names: str) -> dict[str, Any]:
 
 def _run(settings: Settings, model: Model, identity: dict[str, Any]) -> dict[str, Any]:
     by_steps = settings.save_every.isdigit()
+    start = {
+        "resume-from": settings.resume_from and str(settings.resume_from.resolve()),
+        "weights-only": settings.resume_from and settings.weights_only,
+        "skip-samples": settings.skip_samples,
+    }
     kept = ("optimizer_layout", "keep", "keep_every", "stop_after", "weights_only", "skip_samples")
     return _pick(settings, *kept) | {
         "out": settings.out and str(settings.out),
@@ -108,7 +117,8 @@ def _run(settings: Settings, model: Model, identity: dict[str, Any]) -> dict[str
         "resume_from": settings.resume_from and str(settings.resume_from),
         "export_dtype": model.assets.set_dtype(model.facts.get("stored_dtype")),
         "identity": identity,
-        "allow_change": _allowed_changes(settings, identity),
+        "start": {name: value for name, value in start.items() if value is not None},
+        "allow_change": _allowed_changes(settings, identity | start),
         "base_model": model.source,
     }
 

@@ -59,9 +59,20 @@ def place(settings: Settings, machine: dict[str, Any]) -> Placement:
     )
 
 
+def count_gpus(machine: dict[str, Any]) -> int:
+    if machine["gpu_backend"]:
+        return int(machine["gpus"])
+    import torch  # a build without CUDA cannot see them itself
+
+    return torch.cuda.device_count()
+
+
 def _choose_device(asked: str, machine: dict[str, Any]) -> str:
-    device = ("cuda" if machine["gpus"] else "cpu") if asked == "auto" else asked
-    if device == "cuda" and not machine["gpus"]:
+    if asked == "cpu":
+        return asked
+    gpus = count_gpus(machine)
+    device = "cuda" if gpus or asked == "cuda" else "cpu"
+    if device == "cuda" and not gpus:
         raise InputError("--device cuda, but torch sees no GPU: check the driver, or use cpu")
     if device == "cuda" and not machine["gpu_backend"]:
         raise InputError(
