@@ -43,7 +43,7 @@ def save(
     *,
     step: int = 0,
     extra: dict[str, Any] | None = None,
-    layout: str = "dp_reshardable",
+    distrib_optim_sharding_type: str = "dp_reshardable",
 ) -> None:
     """Writes a checkpoint to `path`, a new folder that all ranks see. Every rank calls it.
 
@@ -61,7 +61,7 @@ def save(
         extra=_to_json(extra or {}, "extra"),
     )
     pieces = [_piece(name, tensor, states.get(name)) for name, tensor in tensors.items()]
-    _checkpointer(root.link, layout).save(path, pieces, metadata)
+    _checkpointer(root.link, distrib_optim_sharding_type).save(path, pieces, metadata)
 
 
 def load(

@@ -169,7 +169,7 @@ void Saver::plan(const std::vector<Piece>& pieces) {
 Capture Saver::snapshot(State state) {
   check_metadata(state.metadata, plan_);
   for (const auto& [name, bytes] : state.assets) check_asset_name(name);
-  Capture captured{.manifest = {.layout = options_.layout,
+  Capture captured{.manifest = {.layout = options_.distrib_optim_sharding_type,
                                 .ranks = team_.group().size(),
                                 .block_bytes = options_.block_bytes,
                                 .metadata = std::move(state.metadata),
@@ -181,7 +181,7 @@ Capture Saver::snapshot(State state) {
     shares.push_back({&piece, plan_[i].cut.rows_in(team_.rank())});
     if (piece.has_moments()) captured.steps.push_back(as_bytes(piece.step.to(at::kLong)));
   }
-  captured.image = image_of(shares, options_.layout);
+  captured.image = image_of(shares, options_.distrib_optim_sharding_type);
 
   std::vector lists{&captured.image.model.data, &captured.image.optimizer.data, &captured.steps};
   if (!options_.background) std::erase_if(lists, [](auto* list) { return is_on_host(*list); });

@@ -60,7 +60,7 @@ DataJob data_from(const json& job) {
 
 RunJob run_from(const json& job) {
   return {.out = path_in(job.at("out")),
-          .saving = {.layout = checkpoint::parse_optimizer_layout(
+          .saving = {.distrib_optim_sharding_type = checkpoint::parse_optimizer_layout(
                          job.at("optimizer_layout").get<std::string>()),
                      .require_finite = true,
                      .keep = job.at("keep"),

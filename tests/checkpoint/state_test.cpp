@@ -40,8 +40,9 @@ TEST(Reshard, EitherLayoutLoadsOnAnyNumberOfRanks) {
   for (int ranks = 1; ranks <= 4; ++ranks) {
     for (const OptimizerLayout layout : kLayouts) {
       const Path folder = "/" + std::to_string(ranks) + std::string(name_of(layout));
-      save_steps(files, folder, ranks, {3},
-                 {.layout = layout, .background = ranks % 2 == 0, .block_bytes = 10});
+      save_steps(
+          files, folder, ranks, {3},
+          {.distrib_optim_sharding_type = layout, .background = ranks % 2 == 0, .block_bytes = 10});
       paths.push_back(folder / "step-3");
       EXPECT_EQ(Reader(paths.back(), files).layout(), layout);
     }
@@ -70,7 +71,7 @@ TEST(Reshard, ReplicasShareTheWritingAndStoreNothingTwice) {
     for (const int shards : {1, 2}) {
       MemoryFiles files;
       run_ranks(4, [&](const DeviceMesh& mesh) {
-        Checkpointer checkpointer(mesh, {.layout = layout}, files);
+        Checkpointer checkpointer(mesh, {.distrib_optim_sharding_type = layout}, files);
         checkpointer.save("/c", state_at(1, mesh.rank() % shards, shards, model));
         const State state = state_at(99, mesh.rank(), 4, model);
         checkpointer.load("/c", state.pieces);
@@ -89,7 +90,9 @@ TEST(Reshard, ARankReadsLittleMoreThanItsOwnBytes) {
   for (const OptimizerLayout layout : kLayouts) {
     MemoryFiles files;
     run_ranks(2, [&](const DeviceMesh& mesh) {
-      Checkpointer(mesh, {.layout = layout, .background = false, .block_bytes = 4096}, files)
+      Checkpointer(
+          mesh, {.distrib_optim_sharding_type = layout, .background = false, .block_bytes = 4096},
+          files)
           .save("/c", state_at(1, mesh.rank(), 2, model));
     });
     run_ranks(3, [&](const DeviceMesh& mesh) {
@@ -189,7 +192,8 @@ TEST_F(OneProcess, TheFlatLayoutWritesEachBufferWhole) {
 
 TEST_F(OneProcess, OnlyPiecesMustBeFinite) {
   for (const OptimizerLayout layout : kLayouts) {
-    Checkpointer strict = checkpointer_with({.layout = layout, .require_finite = true});
+    Checkpointer strict =
+        checkpointer_with({.distrib_optim_sharding_type = layout, .require_finite = true});
     const Path path = Path("/") / name_of(layout);
     const State state = state_at(1);
     state.pieces[2].exp_avg_sq[20] = INFINITY;

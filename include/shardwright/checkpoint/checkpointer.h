@@ -13,7 +13,7 @@
 namespace shardwright::checkpoint {
 
 struct SaveOptions {
-  OptimizerLayout layout = OptimizerLayout::dp_reshardable;
+  OptimizerLayout distrib_optim_sharding_type = OptimizerLayout::dp_reshardable;
   /// Whether a save returns as soon as it has a snapshot. That keeps one copy of this rank's share
   /// in host memory. Otherwise a save returns committed, and copies only what is on a device.
   bool background = true;

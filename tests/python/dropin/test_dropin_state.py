@@ -164,7 +164,14 @@ def test_a_run_resumes_bit_for_bit(ours, tmp_path):
     train(model, optimizer)
     schedule.step()
     extra = {"schedule": schedule.state_dict()}
-    shardwright.checkpoint.save(tmp_path / "run", model, optimizer, step=2, extra=extra)
+    shardwright.checkpoint.save(
+        tmp_path / "run",
+        model,
+        optimizer,
+        step=2,
+        extra=extra,
+        distrib_optim_sharding_type="fully_reshardable",
+    )
     train(model, optimizer)
 
     resumed, its_optimizer, _ = make()
