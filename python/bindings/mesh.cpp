@@ -69,6 +69,13 @@ void bind_mesh(py::module_& module) {
           [](const DeviceMesh& mesh, const std::string& data, int root, const Dims& dims) {
             return gathered_bytes([&] { return host_group(mesh, dims).gather_object(data, root); });
           })
+      .def("broadcast_bytes",
+           [](const DeviceMesh& mesh, const std::string& data, int root, const Dims& dims) {
+             return gathered_bytes([&] {
+                      return std::vector{host_group(mesh, dims).broadcast_object(data, root)};
+                    })
+                 .front();
+           })
       .def("all_gather_bytes",
            [](const DeviceMesh& mesh, const std::string& data, const Dims& dims) {
              return gathered_bytes([&] { return host_group(mesh, dims).all_gather_object(data); });

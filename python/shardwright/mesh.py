@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch.distributed import device_mesh as torch_mesh
@@ -16,6 +16,8 @@ REPLICAS = "replicas"
 SHARDS = "shards"
 
 T = TypeVar("T")
+Dims = str | int | Sequence[str | int] | None
+"""One dimension or several, by name or index. None is all."""
 
 
 class DeviceMesh:
@@ -65,17 +67,28 @@ class DeviceMesh:
     def coordinate(self, dim: str) -> int:
         return self._native.coordinate(dim)
 
-    def gather_object(self, value: T, root: int = 0, *, dim: str | None = None) -> list[T] | None:
+    def gather_object(self, value: T, root: int = 0, *, dim: Dims = None) -> list[T] | None:
         """Every rank's value on `root`, in rank order, and None on the others.
 
-        With `dim`, among the ranks that differ only along it; `root` is then a coordinate.
+        With `dim`, among the ranks that differ only along it; `root` counts among those.
         """
-        parts = self._native.gather_bytes(pickle.dumps(value), root, None if dim is None else [dim])
+        parts = self._native.gather_bytes(pickle.dumps(value), root, self._names(dim))
         return [pickle.loads(part) for part in parts] if parts else None
 
-    def all_gather_object(self, value: T, *, dim: str | None = None) -> list[T]:
-        parts = self._native.all_gather_bytes(pickle.dumps(value), None if dim is None else [dim])
+    def all_gather_object(self, value: T, *, dim: Dims = None) -> list[T]:
+        parts = self._native.all_gather_bytes(pickle.dumps(value), self._names(dim))
         return [pickle.loads(part) for part in parts]
+
+    def broadcast_object(self, value: T, root: int = 0, *, dim: Dims = None) -> T:
+        """The value of `root`, on every rank."""
+        data = self._native.broadcast_bytes(pickle.dumps(value), root, self._names(dim))
+        return cast(T, pickle.loads(data))
+
+    def _names(self, dim: Dims) -> list[str] | None:
+        if dim is None:
+            return None
+        names = dict[str | int, str](enumerate(self.dim_names or ()))
+        return [names.get(one, str(one)) for one in ([dim] if isinstance(dim, str | int) else dim)]
 
     def to_torch(self) -> torch_mesh.DeviceMesh:
         """The same grid as PyTorch's class. All ranks make the first call together."""

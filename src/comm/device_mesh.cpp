@@ -73,7 +73,7 @@ struct DeviceMesh::State {
 
   size_t index_of(const std::string& name) const {
     for (size_t dim = 0; dim < dims.size(); ++dim) {
-      if (!name.empty() && dims[dim].name == name) return dim;
+      if (name == (dims[dim].name.empty() ? std::to_string(dim) : dims[dim].name)) return dim;
     }
     fail<InputError>("the mesh {} has no dimension '{}'", describe(dims), name);
   }

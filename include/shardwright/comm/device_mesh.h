@@ -10,7 +10,7 @@
 namespace shardwright {
 
 struct MeshDim {
-  std::string name;  ///< may be empty
+  std::string name;  ///< if empty, the dimension answers to its index: "0", "1"
   int size = -1;     ///< -1, on at most one dimension, takes the ranks that are left
 };
 

@@ -91,6 +91,22 @@ def test_the_mesh_knows_its_dimensions_and_gathers_objects():
     Twin(Stack(), mesh=mesh).assert_same_training()
 
 
+@on_ranks(4)
+def test_objects_travel_on_any_group_beside_a_megatron_that_is_not_initialised():
+    parallel_state = pytest.importorskip("megatron.core.parallel_state")
+    assert not parallel_state.is_initialized()
+    rank = dist.get_rank()
+    named = shardwright.DeviceMesh({"replicas": 2, "shards": 1, "context": 2}, device=DEVICE)
+    for mesh in (named, shardwright.DeviceMesh([2, 1, 2], device=DEVICE)):
+        pair = ["x" * 1000 * peer for peer in (rank % 2, rank % 2 + 2)]
+        mine = pair[rank // 2]
+        assert mesh.gather_object(mine, dim=0) == (pair if rank < 2 else None)
+        assert mesh.broadcast_object(mine, root=1, dim=(0, 1)) == pair[1]
+        assert mesh.broadcast_object(mine, dim=1) == mine
+        assert mesh.broadcast_object(rank, root=3) == 3
+    assert named.all_gather_object(rank, dim=("context", "replicas")) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("wait", ["forward", "backward", "unshard", "gather_object"])
 @on_ranks(2)
 def test_other_threads_run_while_a_rank_waits(wait):
