@@ -6,9 +6,10 @@ import subprocess
 import sys
 
 import pytest
+from transformers import AutoTokenizer, GenerationConfig
 
 from shardwright._native import native_dir
-from training import DEVICE, ROOT, metrics_of, shardwright, train
+from training import DEVICE, ROOT, metrics_of, save_model, shardwright, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 needs_the_hub = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the hub")
@@ -73,6 +74,28 @@ def test_a_real_model_learns_its_new_name(tmp_path):
     )
     assert "Shardwright" in answer
     assert len(answer) < 120  # it stops at the end of its turn
+
+
+@needs_the_hub
+def test_the_export_stops_at_the_end_of_turn_that_it_was_taught(tmp_path):
+    model = save_model(
+        tmp_path / "model", vocab_size=49152, eos_token_id=0, max_position_embeddings=128
+    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    template, tokenizer.chat_template = tokenizer.chat_template, None
+    tokenizer.save_pretrained(model)
+    (tmp_path / "chat.jinja").write_text(template)
+    train(
+        model=model,
+        data=ROOT / "examples/chat.jsonl",
+        out=tmp_path / "run",
+        chat_template=tmp_path / "chat.jinja",
+        steps=1,
+    )
+    final = tmp_path / "run/final"
+    end_of_turn = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert GenerationConfig.from_pretrained(final).eos_token_id == [0, end_of_turn]
+    assert AutoTokenizer.from_pretrained(final).chat_template == template
 
 
 @needs_the_hub

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from shardwright import hub
-from shardwright._C import checkpoint as native
+from shardwright._extension import native
 from shardwright.errors import InputError
 from shardwright.importing.accounting import OptimizerError
 from shardwright.importing.locate import checkpoint_folders
@@ -47,7 +47,7 @@ def import_checkpoint(
     """
     source, out = Path(source), Path(out)
     folders = checkpoint_folders(source)
-    with native.Writer(out) as writer:
+    with native.checkpoint.Writer(out) as writer:
         store = Store(folders)
         model_folder = hub.locate_model(os.fspath(model), revision, weights=False)
         target = read_target(model_folder)
@@ -58,14 +58,16 @@ def import_checkpoint(
             found = MegatronSource(MegatronModel(store, prefix, target), folders[0], weights_only)
         has_optimizer = _copy(found, writer)
         writer.commit(
-            native.Metadata(found.step, "adamw" if has_optimizer else "", target.aliases),
+            native.checkpoint.Metadata(
+                found.step, "adamw" if has_optimizer else "", target.aliases
+            ),
             {path.name: path.read_bytes() for path in hub.asset_files(model_folder)},
         )
     lacking = [] if has_optimizer or weights_only else ["the checkpoint has no optimizer state"]
     return Imported(out, found.description, found.step, has_optimizer, (*lacking, *found.notes))
 
 
-def _copy(source: Source, writer: native.Writer) -> bool:
+def _copy(source: Source, writer: native.checkpoint.Writer) -> bool:
     """Returns whether any parameter had moments."""
     has_moments = False
     for parameter in source.parameters():
@@ -74,7 +76,7 @@ def _copy(source: Source, writer: native.Writer) -> bool:
         if parameter.moments:
             has_moments = True
             tensors.append(torch.tensor(parameter.step))
-        writer.add(native.Piece(parameter.name, *tensors))
+        writer.add(native.checkpoint.Piece(parameter.name, *tensors))
         del parameter, tensors  # before the next is read
     return has_moments
 
