@@ -13,9 +13,10 @@ nlohmann::json Front::read_job() const {
 
 void Front::send(const std::string& kind, nlohmann::json event) {
   event["event"] = kind;
-  // One write for each line, so that the lines of different ranks never mix.
+  // One write for each line, so that the lines of different ranks never mix. The first
+  // newline ends any line that another rank's failed write has left unfinished.
   const std::string line =
-      event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+      "\n" + event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   const std::lock_guard lock(mutex_);
   events_->append(std::as_bytes(std::span(line)));
 }

@@ -4,7 +4,7 @@ import json
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,7 +45,7 @@ def _raise_first_cause(outcomes: list[Event], deaths: list[str]) -> None:
     if failures:
         raise RunError(failures[0]["message"])
     if not outcomes:
-        raise RunError("the ranks ended before they could start; their own messages are above")
+        raise RunError("the ranks ended without a report; their own messages are above")
     if outcomes[0]["status"] == _STOPPED:
         raise Stopped
 
@@ -78,7 +78,8 @@ class _Feed:
                 is_last = ended.wait(0.1)
                 *lines, unfinished = (unfinished + events.read()).split(b"\n")
                 for line in lines:
-                    self._take(json.loads(line))
+                    with suppress(json.JSONDecodeError, UnicodeDecodeError):  # empty, or cut short
+                        self._take(json.loads(line))
 
     def _take(self, event: Event) -> None:
         self.latest[event["event"]] = event
