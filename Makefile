@@ -72,10 +72,12 @@ fuzz: build
 	tests/fuzz/run.sh $(BUILD)
 
 # The other end of the supported range: everything as pinned, but the newest torch.
-test-newest-torch:
-	mkdir -p build-newest
-	grep -v '^torch==' constraints.txt > build-newest/constraints.txt
+test-newest-torch: build-newest/constraints.txt
 	$(MAKE) test VENV=.venv-newest BUILD=build-newest CONSTRAINTS=build-newest/constraints.txt
+
+build-newest/constraints.txt: constraints.txt
+	mkdir -p $(@D)
+	grep -v '^torch==' $< > $@
 
 check-gpu: build
 	PYTHON=$(BIN)/python scripts/check-gpu

@@ -15,7 +15,7 @@
 namespace shardwright::checkpoint {
 namespace {
 
-const SaveOptions& checked(const SaveOptions& options) {
+SaveOptions checked(const SaveOptions& options) {
   if (options.keep < 0 || options.keep_every < 0) {
     fail<InputError>("keep ({}) and keep_every ({}) cannot be negative; 0 turns either off",
                      options.keep, options.keep_every);

@@ -24,7 +24,7 @@ std::string pack(const std::vector<T>& values) {
 template <typename T>
 std::vector<T> unpack(std::string_view bytes) {
   std::vector<T> values(bytes.size() / sizeof(T));
-  std::copy_n(bytes.data(), values.size() * sizeof(T), reinterpret_cast<char*>(values.data()));
+  std::copy_n(bytes.begin(), values.size() * sizeof(T), reinterpret_cast<char*>(values.data()));
   return values;
 }
 

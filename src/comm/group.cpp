@@ -27,6 +27,8 @@ std::vector<std::string> pass_objects(const Group& group, std::string object,
   const at::Tensor length = at::full({1}, std::ssize(object), at::kLong);
   std::vector<Message> sends;
   std::vector<Message> receives;
+  sends.reserve(to.size());
+  receives.reserve(from.size());
   for (const int peer : to) sends.push_back({peer, length});
   for (const int peer : from) receives.push_back({peer, at::empty_like(length)});
   group.exchange(sends, receives, label).wait();

@@ -128,7 +128,7 @@ std::optional<std::string> Watchdog::look_for_divergence(const Status& mine) {
     const Label& here = mine.latest_steps[step - first_kept(mine)];
     const Label& there = theirs->latest_steps[step - first_kept(*theirs)];
     if (here == there) continue;
-    const std::string verdict = fmt::format(
+    std::string verdict = fmt::format(
         "the ranks have diverged: rank {} went on to '{}' where rank {} went on to '{}'. Every "
         "rank must call the same units in the same order; put modules that only some ranks call "
         "inside a unit that all call.",

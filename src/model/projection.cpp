@@ -47,6 +47,7 @@ Projection::Projection(const WeightsByName& weights, const std::string& parent,
 at::Tensor Projection::project_down(const at::Tensor& x, const at::Tensor& dropout_keys) const {
   if (dropout_ == 0 || !dropout_keys.defined()) return ops::linear(x, lora_a_);
   std::vector<at::Tensor> parts;
+  parts.reserve(lora_a_.size());
   for (size_t i = 0; i < lora_a_.size(); ++i) {
     parts.push_back(
         ops::linear(drop_out(x, dropout_keys, feature_keys_[i], dropout_), {lora_a_[i]}));

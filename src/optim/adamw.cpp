@@ -20,6 +20,7 @@ std::vector<ShardedParameter*> trainable_parameters(const Engine& engine) {
 std::vector<at::Tensor> zeros_like_shards(const std::vector<const ShardedParameter*>& parameters) {
   const auto lay_out = [&](Carver& carver) {
     std::vector<at::Tensor> parts;
+    parts.reserve(parameters.size());
     for (const ShardedParameter* parameter : parameters) {
       parts.push_back(carver.take(1, parameter->shard().numel(), parameter->shard().scalar_type()));
     }

@@ -44,8 +44,8 @@ MarkerChain::MarkerChain(c10::Device device) {
   newest_ = at::empty({0}, at::device(device).dtype(at::kFloat)).set_requires_grad(true);
 }
 
-void MarkerChain::append(Action action) {
-  newest_ = Marker::apply(newest_.detach(), newest_, std::move(action));
+void MarkerChain::append(const Action& action) {
+  newest_ = Marker::apply(newest_.detach(), newest_, action);
 }
 
 void MarkerChain::attach(const at::Tensor& output, const Action& action) const {

@@ -19,7 +19,7 @@ class MarkerChain {
 
   explicit MarkerChain(c10::Device device);
 
-  void append(Action action);
+  void append(const Action& action);
   /// Makes any backward through `output` run `action` and then reach the newest marker. The tensor
   /// keeps its identity, so whatever holds it needs no change.
   void attach(const at::Tensor& output, const Action& action) const;

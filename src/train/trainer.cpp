@@ -119,7 +119,7 @@ Outcome Trainer::run() {
     // On a device, figures are read a step late, so that the host stays ahead.
     if (evaluates || saves || mesh_.device().is_cpu()) report_latest(evaluates);
     if (evaluates) stop = stop || agree().stop;
-    if (agreed.save_failed) store_->wait();
+    if (store_ && agreed.save_failed) store_->wait();
     if (saves) save();
   }
   report_latest(/*evaluate=*/false);
@@ -156,7 +156,7 @@ void Trainer::report_latest(bool evaluate) {
   record.figures = unreported_->queued.read();
   record.step_seconds = unreported_->ended.seconds_since(unreported_->started);
   unreported_.reset();
-  if (evaluate) record.evaluation = runner_.evaluate(*eval_samples_);
+  if (evaluate && eval_samples_) record.evaluation = runner_.evaluate(*eval_samples_);
   record.elapsed_seconds = progress_.elapsed_seconds = now_seconds() - elapsed_origin_;
 
   if (mesh_.rank() == 0) {
