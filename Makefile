@@ -65,7 +65,7 @@ bench: build
 	$(BIN)/python benchmarks/host_time.py
 	$(BIN)/python benchmarks/context.py
 	cmake --build $(BUILD) --target attention_balance && $(BUILD)/benchmarks/attention_balance
-	$(BIN)/python benchmarks/checkpoint.py --folder $(BUILD)/checkpoint-benchmark
+	$(BIN)/python benchmarks/checkpoint.py --folder $(BUILD)
 
 fuzz: build
 	scripts/install-system-packages libclang-rt-dev
