@@ -19,7 +19,7 @@ def activation_bytes(model: Path, degree: int, length: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seq-len", type=int, default=8192)
+    parser.add_argument("--seq-len", type=int, default=4096)
     length = parser.parse_args().seq_len
     with TemporaryDirectory() as folder:
         model = write_config("small", Path(folder))
