@@ -1,5 +1,12 @@
 #define USE_C10D_NCCL
+// torch 2.16 ships the header of its second NCCL back end alone.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using TorchNccl = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using TorchNccl = c10d::nccl2::ProcessGroupNCCL;
+#endif
 
 #include "base/check.h"
 #include "comm/backends.h"
@@ -9,9 +16,9 @@ namespace shardwright {
 namespace {
 
 /// torch's own destructor aborts the communicator, and with it work that other ranks still need.
-class DrainingNccl final : public c10d::ProcessGroupNCCL {
+class DrainingNccl final : public TorchNccl {
  public:
-  using ProcessGroupNCCL::ProcessGroupNCCL;
+  using TorchNccl::TorchNccl;
 
   ~DrainingNccl() override {
     if (std::uncaught_exceptions() > 0) return;  // an error exit must not wait for other ranks
@@ -31,7 +38,7 @@ c10::intrusive_ptr<c10d::Backend> make_device_backend(const World& members) {
                      members.device.str());
   }
   // High priority, so that a collective's kernel gets onto a GPU that compute keeps full.
-  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  auto options = TorchNccl::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = members.timeout;
   auto backend = c10::make_intrusive<DrainingNccl>(members.store, members.rank, members.size,
                                                    std::move(options));
