@@ -10,27 +10,8 @@ using TorchNccl = c10d::nccl2::ProcessGroupNCCL;
 
 #include "base/check.h"
 #include "comm/backends.h"
-#include "shardwright/base/log.h"
 
 namespace shardwright {
-namespace {
-
-/// torch's own destructor aborts the communicator, and with it work that other ranks still need.
-class DrainingNccl final : public TorchNccl {
- public:
-  using TorchNccl::TorchNccl;
-
-  ~DrainingNccl() override {
-    if (std::uncaught_exceptions() > 0) return;  // an error exit must not wait for other ranks
-    try {
-      shutdown();
-    } catch (const std::exception& error) {
-      log_warning("NCCL did not shut down cleanly: " + message_of(error));
-    }
-  }
-};
-
-}  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_device_backend(const World& members) {
   if (!members.device.is_cuda()) {
@@ -40,8 +21,8 @@ c10::intrusive_ptr<c10d::Backend> make_device_backend(const World& members) {
   // High priority, so that a collective's kernel gets onto a GPU that compute keeps full.
   auto options = TorchNccl::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = members.timeout;
-  auto backend = c10::make_intrusive<DrainingNccl>(members.store, members.rank, members.size,
-                                                   std::move(options));
+  auto backend =
+      c10::make_intrusive<TorchNccl>(members.store, members.rank, members.size, std::move(options));
   // Connecting now keeps a failure at start-up, and coalesced calls need a live communicator.
   backend->eagerConnectSingleDevice(members.device);
   return backend;

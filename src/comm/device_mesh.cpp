@@ -8,6 +8,7 @@
 #include "base/check.h"
 #include "comm/backends.h"
 #include "comm/watchdog.h"
+#include "shardwright/base/log.h"
 
 namespace shardwright {
 namespace {
@@ -31,6 +32,23 @@ std::vector<int> divisors(int number) {
   }
   return found;
 }
+
+/// Shuts a device's back end down. Its own destructor would abort work that other ranks still need.
+struct Drain {
+  Drain(c10::intrusive_ptr<c10d::Backend> drained, std::shared_ptr<Watchdog> kept)
+      : backend(std::move(drained)), watchdog(std::move(kept)) {}
+  ~Drain() {
+    if (std::uncaught_exceptions() > 0) return;  // an error exit must not wait for other ranks
+    try {
+      backend->shutdown();
+    } catch (const std::exception& error) {
+      log_warning("a device's back end did not shut down cleanly: " + message_of(error));
+    }
+  }
+
+  c10::intrusive_ptr<c10d::Backend> backend;
+  std::shared_ptr<Watchdog> watchdog;
+};
 
 }  // namespace
 
@@ -109,9 +127,11 @@ struct DeviceMesh::State {
     World members = under(name);
     members.rank = rank;
     members.size = size;
-    const bool gloo = on_host || world.device.is_cpu();
-    return groups[name] =
-               Group(gloo ? make_gloo_backend(members) : make_device_backend(members), watchdog);
+    if (on_host || world.device.is_cpu())
+      return groups[name] = Group(make_gloo_backend(members), watchdog);
+    // Every copy of the group holds this pointer, so the drain lasts as long as the last of them.
+    const auto drain = std::make_shared<Drain>(make_device_backend(members), watchdog);
+    return groups[name] = Group(drain->backend, {drain, watchdog.get()});
   }
 };
 
