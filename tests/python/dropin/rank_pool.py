@@ -14,6 +14,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+# megatron-core 0.16 looks this name up as it is imported, and torch 2.16 has removed it.
+if not hasattr(torch.jit, "script"):
+    torch.jit.script = lambda function: function
+
 DEVICE = os.environ.get("SHARDWRIGHT_TEST_DEVICE", "cpu")
 DEADLINE_S = 300
 # Imported once, in the process that CPU ranks are forked from.
