@@ -96,12 +96,13 @@ RunFolder::RunFolder(const RunJob& job) : job_(job) {
   take_lock(lock_.get(), job.out);
 
   const Path settings = job.out / kSettingsName;
-  if (!local_file_system().exists(settings) || !holds_work(job.out)) return;
+  if (!local_file_system().exists(settings)) return;
   const auto earlier =
       nlohmann::json::parse(local_file_system().read_text(settings), nullptr, false);
   if (!earlier.contains("settings")) {
     fail<InputError>("{} was not written by shardwright: give another --out", settings.string());
   }
+  if (!holds_work(job.out)) return;
   check_same_run(earlier["settings"], job.identity, job, job.out);
   start_.update(earlier.value("start", nlohmann::json::object()));
   check_same_run(start_, job.start, job, job.out);

@@ -152,6 +152,13 @@ def test_a_folder_that_is_no_run_is_left_as_it_is(job):
     }
 
 
+def test_another_tools_run_json_is_not_overwritten(job):
+    job["out"].mkdir()
+    (job["out"] / "run.json").write_text('{"mine": 1}')
+    assert "was not written by shardwright" in train(status=2, **job, steps=1)
+    assert (job["out"] / "run.json").read_text() == '{"mine": 1}'
+
+
 def test_yaml_keys_are_flags_and_flags_win(job, tmp_path):
     config = tmp_path / "job.yaml"
     config.write_text(
