@@ -25,10 +25,10 @@ void Decoder::add_units() {
   for (const WeightInfo& weight : layout_.weights) {
     std::vector<std::string> names{weight.name};
     if (config_.tied_head && weight.name == kEmbeddingName) names.push_back(kHeadName);
-    // A frozen weight needs no fp32 master.
+    // A frozen weight needs no master.
     const bool trains = weight.is_adapter() || !options_.lora.enabled();
     const at::ScalarType dtype =
-        trains ? at::kFloat : options_.sharding.compute_dtype.value_or(at::kFloat);
+        trains ? options_.state_dtype : options_.sharding.compute_dtype.value_or(at::kFloat);
     specs[owning_unit(paths, names)].push_back({weight.name, weight.shape, dtype, trains});
   }
   for (const auto& [path, members] : specs) {
@@ -105,7 +105,7 @@ at::Tensor Decoder::run_body(const Batch& batch) {
   Stream stream{embedded, {}};
   for (const Layer& layer : layers_) {
     stream = within(layer.unit, [&]() -> Stream {
-      if (!options_.recompute || !at::GradMode::is_enabled())
+      if (options_.recompute != Recompute::full || !at::GradMode::is_enabled())
         return run_layer(layer, stream, inputs);
       // Added up, the stream is one tensor to keep and not two.
       const auto block = [this, &layer, inputs](const Stream& input) -> Stream {

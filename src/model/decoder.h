@@ -17,12 +17,22 @@ struct Batch {
   at::Tensor dropout_keys;  ///< random bits for each token; undefined for no dropout
 };
 
+/// What backward makes again, so that forward need not keep it.
+enum class Recompute {
+  none,
+  selective,  ///< the outputs of the operators that need no matrix product
+  full,       ///< all but each layer's input
+};
+
 struct DecoderOptions {
   ShardOptions sharding;
   WrapPolicy wrap_policy;
   LoraConfig lora;
-  /// Keep only each layer's input, and run the layer again in backward.
-  bool recompute = false;
+  Recompute recompute = Recompute::none;
+  /// The layers' matrix products are in FP8.
+  bool fp8 = false;
+  /// Of the trained weights' masters, and so of their gradients and moments.
+  at::ScalarType state_dtype = at::kFloat;
 };
 
 /// A Llama-style decoder whose weights are units of an engine. They start as zeros.

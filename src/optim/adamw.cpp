@@ -34,11 +34,11 @@ std::vector<at::Tensor> zeros_like_shards(const std::vector<const ShardedParamet
 
 }  // namespace
 
-AdamW::AdamW(Engine& engine, const AdamWSettings& settings)
-    : AdamW(engine, {ParameterGroup{trainable_parameters(engine), settings}}) {}
+AdamW::AdamW(Engine& engine, const AdamWSettings& settings, const AdamWOptions& options)
+    : AdamW(engine, {ParameterGroup{trainable_parameters(engine), settings}}, options) {}
 
-AdamW::AdamW(Engine& engine, std::vector<ParameterGroup> groups)
-    : engine_(engine), groups_(std::move(groups)) {
+AdamW::AdamW(Engine& engine, std::vector<ParameterGroup> groups, const AdamWOptions& options)
+    : engine_(engine), options_(options), groups_(std::move(groups)) {
   for (const ParameterGroup& group : groups_) {
     for (const ShardedParameter* parameter : group.parameters) {
       if (states_.try_emplace(parameter).second) continue;

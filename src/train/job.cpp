@@ -28,6 +28,7 @@ ShardOptions sharding_from(const json& job) {
       {"auto", Reduction::automatic}, {"sum", Reduction::sum}, {"exchange", Reduction::exchange}};
   return {.compute_dtype = dtype_in(job.at("dtype")),
           .reshard_after_forward = job.at("reshard_after_forward"),
+          .offload = job.at("offload") == "all",
           .gradient_scale = 1,  // the loss is divided by the global count of targets already
           .reduction = reductions.at(job.at("reduce"))};
 }
@@ -88,6 +89,8 @@ DecoderConfig ModelJob::read_config() const {
 
 ModelJob model_job_from(const json& job) {
   const json& lora = job.at("lora");
+  const std::map<std::string, Recompute> recomputes{
+      {"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}};
   return {.assets = path_in(job.at("assets")),
           .weights = path_in(job.at("weights")),
           .adapter = path_in(job.at("adapter")),
@@ -95,15 +98,24 @@ ModelJob model_job_from(const json& job) {
                       .wrap_policy = {job.at("sub_modules_to_wrap")},
                       .lora = {lora.at("rank"), lora.at("alpha"), lora.at("dropout"),
                                lora.at("targets")},
-                      .recompute = job.at("recompute")},
+                      .recompute = recomputes.at(job.at("recompute")),
+                      .fp8 = job.at("fp8"),
+                      .state_dtype = dtype_in(job.at("state_dtype"))},
           .mesh = {{kReplicaDim, job.at("replicas")},
                    {kShardDim},
-                   {kContextDim, job.at("context_parallel")}}};
+                   {kContextDim, job.at("context_parallel")}},
+          .offload_moments = job.at("offload") != "none"};
 }
 
 Job Job::from_json(const json& json) {
-  return {model_job_from(json.at("model")), optimizer_from(json.at("optimizer")),
-          data_from(json.at("data")), run_from(json.at("run"))};
+  return {model_job_from(json.at("model")),
+          optimizer_from(json.at("optimizer")),
+          data_from(json.at("data")),
+          run_from(json.at("run")),
+          json.at("sharp"),
+          json.at("sharp_group"),
+          json.at("profile"),
+          json.at("cuda_graphs")};
 }
 
 }  // namespace shardwright

@@ -19,6 +19,7 @@ struct ModelJob {
   Path adapter;  ///< a PEFT adapter to go on from, or empty
   DecoderOptions options;
   std::vector<MeshDim> mesh;
+  bool offload_moments = false;  ///< also true where `options` offloads the shards
 
   DecoderConfig read_config() const;
 };
@@ -74,6 +75,10 @@ struct Job {
   OptimizerJob optimizer;
   DataJob data;
   RunJob run;
+  std::string sharp;
+  std::string sharp_group;
+  bool profile = false;
+  bool cuda_graphs = false;
 };
 
 ModelJob model_job_from(const nlohmann::json& json);

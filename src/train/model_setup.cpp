@@ -59,4 +59,8 @@ std::vector<ParameterGroup> parameter_groups(const Engine& engine, const AdamWSe
   return groups;
 }
 
+AdamWOptions optimizer_options(const Job& job) {
+  return {.offload = job.model.offload_moments, .seed = job.data.settings.seed};
+}
+
 }  // namespace shardwright

@@ -16,5 +16,6 @@ void fill_trained_weights(const ModelJob& job, const Decoder& decoder, uint64_t 
 
 /// Two groups: matrices decay; norms and biases don't.
 std::vector<ParameterGroup> parameter_groups(const Engine& engine, const AdamWSettings& settings);
+AdamWOptions optimizer_options(const Job& job);
 
 }  // namespace shardwright

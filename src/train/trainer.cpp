@@ -41,7 +41,7 @@ Trainer::Trainer(Job job, const World& world, Front& front)
       mesh_(world, job_.model.mesh),
       engine_(mesh_),
       decoder_(job_.model.read_config(), job_.model.options, engine_),
-      optimizer_(engine_, parameter_groups(engine_, job_.optimizer.adamw)),
+      optimizer_(engine_, parameter_groups(engine_, job_.optimizer.adamw), optimizer_options(job_)),
       samples_(job_.data.train_tokens, job_.data.settings),
       schedule_(schedule_of(job_, samples_)),
       runner_(job_, mesh_, engine_, decoder_, optimizer_),

@@ -96,7 +96,7 @@ TEST(Decoder, RotaryTablesStayFp32UnderBf16) {
 TEST(Decoder, AFrozenBaseStaysInTheComputeDtypeAndGetsNoGradient) {
   Model model({.sharding = {.compute_dtype = at::kBFloat16},
                .lora = {.rank = 2, .alpha = 4},
-               .recompute = true});
+               .recompute = Recompute::full});
   model.decoder.loss(model.batch_of({{1, 2, 3, 4}}), 1).loss.backward();
   for (const WeightInfo& weight : model.decoder.layout().weights) {
     const ShardedParameter& parameter = model.decoder.parameter(weight);

@@ -12,6 +12,13 @@ struct ParameterGroup {
   AdamWSettings settings;
 };
 
+struct AdamWOptions {
+  /// Keep the moments in host memory. They stay there anyway for a unit that is offloaded.
+  bool offload = false;
+  /// Of the stochastic rounding of bf16 state.
+  uint64_t seed = 0;
+};
+
 /// torch.optim.AdamW over an engine's shards, with clipping, in one pass. The engine must outlive
 /// it.
 class AdamW {
@@ -22,9 +29,9 @@ class AdamW {
     at::Tensor step;  ///< int64 scalar beside them: the updates that this parameter has had
   };
 
-  AdamW(Engine& engine, std::vector<ParameterGroup> groups);
+  AdamW(Engine& engine, std::vector<ParameterGroup> groups, const AdamWOptions& options = {});
   /// One group of all parameters that require a gradient.
-  AdamW(Engine& engine, const AdamWSettings& settings);
+  AdamW(Engine& engine, const AdamWSettings& settings, const AdamWOptions& options = {});
 
   /// Their settings may change between steps.
   std::vector<ParameterGroup>& groups() { return groups_; }
@@ -40,6 +47,7 @@ class AdamW {
   void allocate_states(const std::vector<const ShardedParameter*>& neighbours);
 
   Engine& engine_;
+  AdamWOptions options_;
   std::vector<ParameterGroup> groups_;
   std::unordered_map<const ShardedParameter*, State> states_;
 };

@@ -13,6 +13,11 @@ from shardwright.cli.flags import spell_out, with_settings
 from shardwright.errors import InputError, RunError, Stopped
 from shardwright.train.settings import Settings
 
+_DOCTOR_FLAGS = (
+    *("nproc", "nnodes", "node_rank", "rdzv_endpoint", "timeout", "device"),
+    *("replicas", "context_parallel", "sharp", "sharp_group"),
+)
+
 
 def _train(settings: Settings) -> None:
     """Train or fine-tune a language model. Running the same command again resumes it."""
@@ -61,9 +66,7 @@ app = typer.Typer(
 )
 app.command("train")(with_settings(_train))
 app.command("bench")(with_settings(_bench))
-app.command("doctor")(
-    with_settings(_doctor, ("nproc", "nnodes", "node_rank", "rdzv_endpoint", "timeout", "device"))
-)
+app.command("doctor")(with_settings(_doctor, _DOCTOR_FLAGS))
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

@@ -8,8 +8,9 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from shardwright.data import DataOptions, TokenFile, prepare
+from shardwright.train.dataset import Data
 from shardwright.train.display import Display
-from shardwright.train.job import Data, make_job
+from shardwright.train.job import make_job
 from shardwright.train.model import Model, check_length, open_model
 from shardwright.train.ranks import Event, run_ranks
 from shardwright.train.run import place_and_check

@@ -1,11 +1,10 @@
 """Fills in the defaults, and writes down the job that each rank reads (see src/train/job.h)."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from shardwright.data import TokenFile
 from shardwright.errors import InputError
 from shardwright.fingerprint import fingerprint
+from shardwright.train.dataset import Data
 from shardwright.train.launch import Placement
 from shardwright.train.lora import WEIGHTS_NAME
 from shardwright.train.model import Model
@@ -43,13 +42,6 @@ _ALSO_ALLOWS = {
 }
 
 
-@dataclass(frozen=True)
-class Data:
-    train: TokenFile
-    evaluation: TokenFile | None
-    seq_len: int
-
-
 def check_mesh(settings: Settings, ranks: int) -> None:
     if ranks % (settings.replicas * settings.context_parallel) == 0:
         return
@@ -82,6 +74,7 @@ def make_job(settings: Settings, model: Model, data: Data, placement: Placement)
     optimizer = ("lr_schedule", "min_lr", "warmup_steps", "warmup_ratio", "weight_decay", "betas")
     return {
         "task": "train",
+        **_pick(settings, "sharp", "sharp_group", "profile", "cuda_graphs"),
         "model": model.for_job(settings, placement.device),
         "optimizer": _pick(settings, *optimizer, "adam_eps", "clip", "max_bad_steps") | {"lr": lr},
         "data": _pick(settings, "global_batch", "pack", "shuffle", "seed", "steps", "eval_every")

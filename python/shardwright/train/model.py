@@ -16,7 +16,7 @@ from shardwright.train.lora import Lora, resolve_lora
 from shardwright.train.ranks import run_ranks
 from shardwright.train.settings import Settings, required
 
-_DTYPES = {"fp32": "F32", "bf16": "BF16"}
+_DTYPES = {"fp32": "F32", "bf16": "BF16", "fp8": "BF16"}
 # Tools rewrite these when they save a config again, and none affects the mathematics.
 _INCIDENTAL_FIELDS = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache")
 
@@ -88,8 +88,11 @@ def _model_job(
         "adapter": settings.adapter and str(settings.adapter),
         "lora": asdict(lora),
         "dtype": _DTYPES.get(settings.dtype, "BF16" if device == "cuda" else "F32"),
-        "recompute": settings.recompute == "full",
-        "reshard_after_forward": settings.reshard_after_forward,
+        "fp8": settings.dtype == "fp8",
+        "state_dtype": _DTYPES[settings.state_dtype],
+        "recompute": "none" if settings.recompute == "auto" else settings.recompute,
+        "offload": "none" if settings.offload == "auto" else settings.offload,
+        "reshard_after_forward": settings.reshard_after_forward is not False,
         "reduce": settings.reduce,
         "sub_modules_to_wrap": settings.sub_modules_to_wrap or [],
         "replicas": settings.replicas,

@@ -4,17 +4,14 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from shardwright.data import DataOptions, prepare
-from shardwright.data.tokenizer import read_template
 from shardwright.errors import InputError, Stopped
+from shardwright.train.dataset import prepare_data
 from shardwright.train.display import Display
-from shardwright.train.job import Data, check_mesh, learning_rate, make_job
+from shardwright.train.job import check_mesh, learning_rate, make_job
 from shardwright.train.launch import Placement, place
-from shardwright.train.model import Model, check_length, open_model
+from shardwright.train.model import Model, open_model
 from shardwright.train.ranks import run_ranks
 from shardwright.train.settings import Settings, required
-
-_SHORTEST_DEFAULT, _LONGEST_DEFAULT = 128, 4096
 
 
 def train(settings: Settings) -> None:
@@ -26,7 +23,7 @@ def train(settings: Settings) -> None:
     with TemporaryDirectory(prefix="shardwright-assets-") as scratch, Display() as display:
         model = open_model(settings, Path(scratch))
         placement = place_and_check(settings, model, display)
-        data = _prepare_data(settings, model, display)
+        data = prepare_data(settings, model, display)
         job = make_job(settings, model, data, placement)
         if limit := job["run"]["time_limit_seconds"]:  # it counts from the command's start
             job["run"]["time_limit_seconds"] = max(limit - (time.monotonic() - started), 1e-9)
@@ -55,31 +52,3 @@ def place_and_check(settings: Settings, model: Model, display: Display) -> Place
     if placement.shares_gpus:
         display.warn(f"{placement.nproc} ranks share {model.machine['gpus']} GPU(s), which is slow")
     return placement
-
-
-def _prepare_data(settings: Settings, model: Model, display: Display) -> Data:
-    positions = model.facts["max_positions"]
-    limit = settings.seq_len or min(positions, _LONGEST_DEFAULT)
-    check_length(model, limit)
-    options = DataOptions(
-        model_dir=model.folder,
-        vocab_size=model.facts["vocab_size"],
-        max_length=limit,
-        chat_template=settings.chat_template,
-        train_on=settings.train_on,
-        overlong=settings.overlong,
-    )
-    tokens = prepare(settings.data or (), options)
-    display.show_counts("--data", tokens.counts)
-    evaluation = None
-    if settings.eval_data:
-        evaluation = prepare(settings.eval_data, options, flag="--eval-data")
-        display.show_counts("--eval-data", evaluation.counts)
-    if tokens.counts.longest > positions and not settings.rope_scaling:
-        display.warn(f"rows are longer than the model's {positions} positions: see --rope-scaling")
-
-    model.assets.add_stop_ids(list(tokens.stop_ids))
-    if template := read_template(settings.chat_template):
-        model.assets.set_chat_template(template)
-    fitted = max(_SHORTEST_DEFAULT, 1 << (tokens.counts.longest - 1).bit_length())
-    return Data(tokens, evaluation, settings.seq_len or min(limit, fitted))

@@ -1,0 +1,35 @@
+"""The settings of a run. Each field is a flag and a key of the YAML file."""
+
+import math
+from dataclasses import dataclass, fields
+
+from shardwright.errors import InputError
+from shardwright.train.settings.cluster import ClusterSettings
+from shardwright.train.settings.data import DataSettings
+from shardwright.train.settings.lora import LoraSettings
+from shardwright.train.settings.memory import MemorySettings
+from shardwright.train.settings.model import ModelSettings
+from shardwright.train.settings.optimizer import OptimizerSettings
+from shardwright.train.settings.saving import SavingSettings
+from shardwright.train.settings.section import flag_of, parse_seconds, required
+
+__all__ = ["Settings", "flag_of", "parse_seconds", "required"]
+
+
+# --help lists the sections from the last to the first.
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    SavingSettings,
+    MemorySettings,
+    ClusterSettings,
+    LoraSettings,
+    OptimizerSettings,
+    DataSettings,
+    ModelSettings,
+):
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, float) and not math.isfinite(value):
+                raise InputError(f"{flag_of(field.name)} is {value}: give a finite number")
+        self.check()
