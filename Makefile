@@ -17,7 +17,7 @@ REQUIREMENTS = import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["p
   print(*p["dependencies"], *p["optional-dependencies"]["dev"], sep="\n")
 NATIVE_FILES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: build demo recipe test lint format bench fuzz test-newest-torch check-gpu carry
+.PHONY: build demo recipe test lint format bench fuzz test-newest-torch check-install check-gpu carry
 
 build: $(VENV)/.ready
 	scripts/install-system-packages $(BUILD_PACKAGES)
@@ -78,6 +78,10 @@ test-newest-torch: build-newest/constraints.txt
 build-newest/constraints.txt: constraints.txt
 	mkdir -p $(@D)
 	grep -v '^torch==' $< > $@
+
+check-install:
+	scripts/install-system-packages $(BUILD_PACKAGES) git
+	PYTHON=$(PYTHON) CXX=$(COMPILER) scripts/check-install
 
 check-gpu: build
 	PYTHON=$(BIN)/python scripts/check-gpu

@@ -9,8 +9,7 @@
 if(NOT SHARDWRIGHT_TORCH_ROOT)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/find_torch.py"
     OUTPUT_VARIABLE SHARDWRIGHT_TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 endif()
 if(NOT EXISTS "${SHARDWRIGHT_TORCH_ROOT}/version.py")
@@ -18,6 +17,8 @@ if(NOT EXISTS "${SHARDWRIGHT_TORCH_ROOT}/version.py")
                       "SHARDWRIGHT_TORCH_ROOT to the folder of an installed torch package.")
 endif()
 
+# Another torch in the same folder makes the next build configure again.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${SHARDWRIGHT_TORCH_ROOT}/version.py")
 file(STRINGS "${SHARDWRIGHT_TORCH_ROOT}/version.py" version_line REGEX "^__version__ *=")
 string(REGEX REPLACE ".*['\"]([^'\"]+)['\"].*" "\\1" Libtorch_VERSION "${version_line}")
 if(Libtorch_VERSION VERSION_LESS 2.11)

@@ -6,6 +6,8 @@ Names load at their first use, so that importing this package does not import to
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardwright import _native
+
 if TYPE_CHECKING:
     from shardwright import checkpoint, megatron, optim
     from shardwright.clipping import clip_grad_norm_
@@ -39,6 +41,8 @@ _HOMES = {
     "patch": "patching",
     "unpatch": "patching",
 }
+
+_native.check_on_import()
 
 
 def __getattr__(name: str) -> Any:
