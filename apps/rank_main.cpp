@@ -2,9 +2,11 @@
 
 #include <iostream>
 
+#include "comm/fake.h"
 #include "shardwright/base/log.h"
 #include "train/doctor.h"
 #include "train/model_setup.h"
+#include "train/planning.h"
 #include "train/process.h"
 #include "train/trainer.h"
 
@@ -19,8 +21,11 @@ World join(const nlohmann::json& job, Front& front) {
              1);
   }
   const std::chrono::duration<double> timeout(job.at("timeout").get<double>());
-  World world = World::join(c10::Device(job.at("device").get<std::string>()).type(),
-                            std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+  const c10::DeviceType device = c10::Device(job.at("device").get<std::string>()).type();
+  World world =
+      job.contains("fake")
+          ? fake_world(job["fake"].at("ranks"), device, job["fake"].at("like_gloo"))
+          : World::join(device, std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
   // All ranks log the same things.
   set_log_sink([&front, is_first = world.rank == 0](LogLevel level, std::string_view message) {
     if (is_first)
@@ -29,16 +34,24 @@ World join(const nlohmann::json& job, Front& front) {
   return world;
 }
 
+nlohmann::json describe_fake_run(const World& world, double setup_seconds) {
+  const FakeTraffic sent = fake_traffic(world);
+  return {{"setup_s", setup_seconds},
+          {"traffic",
+           {{"sent_bytes", sent.device_bytes},
+            {"messages", sent.device_messages},
+            {"control_bytes", sent.host_bytes},
+            {"control_messages", sent.host_messages}}}};
+}
+
 /// Exits at once, with no destructor and so no collective: the other ranks may be gone or stuck.
-/// A stop counts as success for torchrun, which would otherwise kill or restart the others.
-[[noreturn]] void end(Front& front, Outcome outcome, const std::string& message = "",
-                      bool is_echo = false) {
+[[noreturn]] void end(Front& front, Outcome outcome, const std::string& message = "") {
   try {
-    front.send("outcome", {{"status", outcome}, {"message", message}, {"is_echo", is_echo}});
+    front.send_outcome(outcome, message);
   } catch (const IoError& error) {
     std::cerr << message << '\n' << error.what() << '\n';
   }
-  std::_Exit(outcome == Outcome::stopped ? 0 : static_cast<int>(outcome));
+  std::_Exit(outcome == Outcome::done || outcome == Outcome::stopped ? 0 : 1);
 }
 
 /// Ends the process inside the catch, before unwinding could wait for another rank.
@@ -48,8 +61,12 @@ void guarded(Front& front, const Work& work) {
     work();
   } catch (const InputError& error) {
     end(front, Outcome::bad_input, message_of(error));
+  } catch (const NotFiniteError& error) {
+    end(front, Outcome::not_finite, message_of(error));
   } catch (const CommError& error) {
-    end(front, Outcome::failed, message_of(error), /*is_echo=*/true);
+    end(front, Outcome::echo, message_of(error));
+  } catch (const c10::DistError& error) {
+    end(front, Outcome::echo, message_of(error));
   } catch (const c10::OutOfMemoryError& error) {
     end(front, Outcome::failed,
         "out of memory: lower --micro-batch or --seq-len, or add --recompute full or more ranks. " +
@@ -63,17 +80,26 @@ void run(Front& front) {
   std::optional<Trainer> trainer;
   guarded(front, [&] {
     const nlohmann::json job = front.read_job();
+    die_with_launcher(job.at("launcher_pid"));
     if (job.at("task") == "check") {
       front.send("machine", describe_machine());
       if (job.contains("model")) front.send("model", check_model(model_job_from(job["model"])));
       end(front, Outcome::done);
     }
+    if (job.at("task") == "plan") {
+      front.send("prediction", report_plan(job));
+      end(front, Outcome::done);
+    }
+    const double started = now_seconds();
     const World world = join(job, front);
     Outcome outcome = Outcome::done;
     if (job.at("task") == "doctor") {
       front.send("doctor", examine(world));
     } else {
-      outcome = trainer.emplace(Job::from_json(job), world, front).run();
+      trainer.emplace(Job::from_json(job), world, front);
+      const double setup_seconds = now_seconds() - started;
+      outcome = trainer->run();
+      if (is_fake(world)) front.send("fake", describe_fake_run(world, setup_seconds));
     }
     // A rank that left early would close connections that the others still read from.
     DeviceMesh(world).host_group().barrier("end of the job");
@@ -89,7 +115,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
     std::cerr << "shardwright-rank is started by `shardwright train`, not by hand\n";
     return 2;
   }
-  shardwright::die_with_launcher();
   shardwright::catch_stop_signals();
   shardwright::cache_host_allocations();
   shardwright::Front front(argv[1]);

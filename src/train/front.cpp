@@ -1,8 +1,17 @@
 #include "train/front.h"
 
+#include <unistd.h>
+
 #include "train/process.h"
 
 namespace shardwright {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Outcome, {{Outcome::done, "done"},
+                                       {Outcome::stopped, "stopped"},
+                                       {Outcome::bad_input, "bad_input"},
+                                       {Outcome::not_finite, "not_finite"},
+                                       {Outcome::failed, "failed"},
+                                       {Outcome::echo, "echo"}})
 
 Front::Front(const Path& folder)
     : folder_(folder), events_(local_file_system().open_to_append(folder / "events.jsonl")) {}
@@ -19,6 +28,13 @@ void Front::send(const std::string& kind, nlohmann::json event) {
       "\n" + event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   const std::lock_guard lock(mutex_);
   events_->append(std::as_bytes(std::span(line)));
+}
+
+void Front::send_outcome(Outcome outcome, const std::string& message) {
+  send("outcome", {{"kind", outcome},
+                   {"message", message},
+                   {"pid", ::getpid()},
+                   {"was_signalled", stop_was_signalled()}});
 }
 
 bool Front::stop_is_requested() const {

@@ -4,17 +4,24 @@
 
 #include <mutex>
 
+#include "shardwright/base/error.h"
 #include "shardwright/base/file_system.h"
 
 namespace shardwright {
 
-/// How a rank ended. The numbers are the command's exit statuses.
-enum class Outcome { done = 0, failed = 1, bad_input = 2, stopped = 75 };
+/// How a rank ended. An echo is the failure of a rank that only lost another.
+enum class Outcome { done, stopped, bad_input, not_finite, failed, echo };
+
+/// Ends a run whose gradients stay infinite or NaN. A restart would only repeat it.
+class NotFiniteError : public Error {
+ public:
+  using Error::Error;
+};
 
 /// A rank's line to the command that started it, through a private folder on its machine.
 ///
-/// torchrun turns every failure into status 1 and kills its ranks soon after a signal. So ranks
-/// append their news and their outcome to `events.jsonl`, and are asked to stop by a file `stop`.
+/// Ranks append their news and their outcome to `events.jsonl`, and are asked to stop by a file
+/// `stop`.
 class Front {
  public:
   explicit Front(const Path& folder);
@@ -22,6 +29,8 @@ class Front {
   nlohmann::json read_job() const;
   /// Safe on any thread.
   void send(const std::string& kind, nlohmann::json event);
+  /// This rank's last event.
+  void send_outcome(Outcome outcome, const std::string& message);
   /// By a signal to this rank or to the command.
   bool stop_is_requested() const;
 

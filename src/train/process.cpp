@@ -3,6 +3,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <malloc.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -30,8 +31,9 @@ void cache_host_allocations() {
   ::mallopt(M_TRIM_THRESHOLD, -1);
 }
 
-void die_with_launcher() {
+void die_with_launcher(int launcher_pid) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (::getppid() != launcher_pid) std::raise(SIGKILL);  // it died while the libraries loaded
 }
 
 void catch_stop_signals() {
@@ -39,7 +41,13 @@ void catch_stop_signals() {
   struct sigaction action {};
   action.sa_handler = [](int /*signal*/) { signalled = true; };
   action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) ::sigaction(signal, &action, nullptr);
+  sigset_t caught;
+  ::sigemptyset(&caught);
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
+    ::sigaction(signal, &action, nullptr);
+    ::sigaddset(&caught, signal);
+  }
+  ::pthread_sigmask(SIG_UNBLOCK, &caught, nullptr);
 }
 
 bool stop_was_signalled() {

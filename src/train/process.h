@@ -12,10 +12,11 @@ namespace shardwright {
 /// page, and unmapped again, at every step.
 void cache_host_allocations();
 
-/// Has the kernel kill this process when its launcher dies.
-void die_with_launcher();
+/// Has the kernel kill this process when its launcher dies, and kills it if that has happened.
+void die_with_launcher(int launcher_pid);
 
-/// From now on, SIGTERM, SIGINT and SIGUSR1 only make stop_was_signalled() true.
+/// From now on, SIGTERM, SIGINT and SIGUSR1 only make stop_was_signalled() true. The launcher
+/// starts a rank with them blocked, so one that came earlier counts too.
 void catch_stop_signals();
 bool stop_was_signalled();
 

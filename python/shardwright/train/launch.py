@@ -1,20 +1,24 @@
-"""Decides where ranks run, and starts them there through torchrun."""
+"""Decides where a job's ranks run."""
 
-import logging
 import os
-import signal
-import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from shardwright.errors import InputError, RunError
+from shardwright.errors import InputError
 from shardwright.train.settings import Settings
 
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 _SLURM_SIZE = "SLURM_STEP_NUM_TASKS"
+_DEFAULT_PORT = 29400  # torchrun's
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -24,15 +28,21 @@ class Placement:
     device: str = "cpu"
     nproc: int = 1
     nnodes: int = 1
+    """The fewest hosts that the job runs on."""
+    max_nnodes: int = 1
     node_rank: int | None = None
-    endpoint: str | None = None
+    endpoint: Endpoint | None = None
+    """Where the hosts meet. None for a job that has only this one."""
     timeout: float = 600.0
+    max_restarts: int = 0
     shares_gpus: bool = False
     outer_ranks: int | None = None
     """The size of the job, if torchrun or srun started this command as one of its ranks."""
+    first_local_rank: int = 0
 
     @property
     def ranks(self) -> int:
+        """The fewest that the job runs on."""
         return self.outer_ranks or self.nproc * self.nnodes
 
     def for_job(self) -> dict[str, Any]:
@@ -40,23 +50,32 @@ class Placement:
 
 
 def place(settings: Settings, machine: dict[str, Any]) -> Placement:
+    # Read as torch loads. Its store would print a backtrace for each connection that it loses.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     device = _choose_device(settings.device, machine)
-    outer = _outer_ranks() if settings.nproc is None and settings.nnodes == 1 else None
+    fewest, most = settings.host_range
+    outer = _outer_ranks() if settings.nproc is None and most == 1 else None
     nproc = settings.nproc or (machine["gpus"] if device == "cuda" and outer is None else 1)
-    if settings.nnodes > 1 and not settings.rdzv_endpoint:
-        raise InputError("--nnodes needs --rdzv-endpoint HOST:PORT, the same on every machine")
-    if (settings.node_rank or 0) >= settings.nnodes:
-        raise InputError(f"--node-rank must be below --nnodes, which is {settings.nnodes}")
-    return Placement(
+    placement = Placement(
         device=device,
         nproc=nproc,
-        nnodes=settings.nnodes,
+        nnodes=fewest,
+        max_nnodes=most,
         node_rank=settings.node_rank,
-        endpoint=settings.rdzv_endpoint,
+        endpoint=_parse_endpoint(settings.rdzv_endpoint) if most > 1 else None,
         timeout=settings.timeout,
+        max_restarts=settings.max_restarts,
         shares_gpus=device == "cuda" and nproc > machine["gpus"],
         outer_ranks=outer,
     )
+    _check_mesh_fits_each_size(settings, placement)
+    return _as_one_rank(placement, outer) if outer else placement
+
+
+def own_environment() -> dict[str, str]:
+    """This process's variables, less those that would make a rank part of an outer job."""
+    outer = (*_TORCHRUN_VARIABLES, _SLURM_SIZE)
+    return {name: value for name, value in os.environ.items() if name not in outer}
 
 
 def count_gpus(machine: dict[str, Any]) -> int:
@@ -82,90 +101,58 @@ def _choose_device(asked: str, machine: dict[str, Any]) -> str:
     return device
 
 
+def _parse_endpoint(text: str | None) -> Endpoint:
+    if not text:
+        raise InputError("--nnodes needs --rdzv-endpoint HOST:PORT, the same on every host")
+    has_port = ":" in text and not text.endswith("]")
+    host, _, port = text.rpartition(":") if has_port else (text, "", str(_DEFAULT_PORT))
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise InputError(f"--rdzv-endpoint is {text!r}: give HOST:PORT, with a port up to 65535")
+    return Endpoint(host.strip("[]"), int(port))
+
+
+def _check_mesh_fits_each_size(settings: Settings, placement: Placement) -> None:
+    """Better now than in the night in which a host is lost."""
+    fixed = settings.replicas * settings.context_parallel
+    if placement.max_nnodes > placement.nnodes and placement.nproc % fixed:
+        raise InputError(
+            f"with --nnodes {settings.nnodes} the mesh must fit each number of hosts: --replicas "
+            f"times --context-parallel is {fixed}, and must divide --nproc, {placement.nproc}"
+        )
+
+
+def _is_under_torchrun() -> bool:
+    return any(os.environ.get(name) for name in _TORCHRUN_VARIABLES)
+
+
+def _number_in(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
 def _outer_ranks() -> int | None:
     """A set of variables that is only half there counts too: the rank names what is missing."""
-    if any(os.environ.get(name) for name in _TORCHRUN_VARIABLES):
-        size = os.environ.get("WORLD_SIZE", "")
-        return int(size) if size.isdigit() else 1
-    size = os.environ.get(_SLURM_SIZE, "")
-    return int(size) if size.isdigit() and int(size) > 1 else None
+    if _is_under_torchrun():
+        return _number_in("WORLD_SIZE") or 1
+    size = _number_in(_SLURM_SIZE) or 1
+    return size if size > 1 else None
 
 
-def launch(command: list[str], placement: Placement) -> list[str]:
-    """Runs this machine's ranks to their end. Returns a line for each that a signal killed."""
-    if placement.nproc * placement.nnodes > 1:
-        os.environ.update(_variables(placement))
-        codes = _run_under_torchrun(command, placement)
-    else:
-        alone = () if placement.outer_ranks else (*_TORCHRUN_VARIABLES, _SLURM_SIZE)
-        variables = {name: value for name, value in os.environ.items() if name not in alone}
-        codes = {0: subprocess.run(command, env=variables, start_new_session=True).returncode}
-    return [
-        f"rank {rank} was killed by {signal.Signals(-code).name}"
-        + (", perhaps for want of memory" if -code == signal.SIGKILL else "")
-        for rank, code in codes.items()
-        if code < 0 and -code != signal.SIGTERM  # torchrun's, to the ranks that are left
-    ]
-
-
-def _variables(placement: Placement) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0))
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // placement.nproc))}
-    defaults["TORCH_CPP_LOG_LEVEL"] = "ERROR"
-    if placement.nnodes == 1:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    if placement.shares_gpus:
-        defaults |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    return {name: value for name, value in defaults.items() if name not in os.environ}
-
-
-@contextmanager
-def _rendezvous(placement: Placement) -> Iterator[dict[str, Any]]:
-    from torch.distributed import TCPStore
-
-    if placement.nnodes == 1:
-        # torchrun shares this server, so nothing can take the port between choosing and using it.
-        store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, multi_tenant=True)
-        placement = replace(placement, node_rank=0, endpoint=f"127.0.0.1:{store.port}")
-    seconds = int(placement.timeout)
-    yield {
-        "rdzv_backend": "c10d" if placement.node_rank is None else "static",
-        "rdzv_endpoint": placement.endpoint,
-        "rdzv_configs": {"rank": placement.node_rank, "timeout": seconds, "join_timeout": seconds},
-        "run_id": "shardwright",
-    }
-
-
-def _run_under_torchrun(command: list[str], placement: Placement) -> dict[int, int]:
-    from torch.distributed import DistError
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.elastic.rendezvous import RendezvousError
-    from torch.distributed.launcher import LaunchConfig, elastic_launch
-
-    with (
-        TemporaryDirectory(prefix="shardwright-torchrun-") as logs,
-        _rendezvous(placement) as meeting,
-    ):
-        config = LaunchConfig(
-            min_nodes=placement.nnodes,
-            max_nodes=placement.nnodes,
-            nproc_per_node=placement.nproc,
-            max_restarts=0,
-            logs_specs=DefaultLogsSpecs(log_dir=logs),
-            signals_to_handle="SIGQUIT",  # on the others, torchrun would kill a rank that is saving
-            **meeting,
-        )
-        logging.disable(logging.ERROR)  # the ranks report their own failures, and better
-        try:
-            elastic_launch(config, command[0])(*command[1:])
-        except ChildFailedError as error:
-            return {rank: failure.exitcode for rank, failure in error.failures.items()}
-        except (RendezvousError, DistError) as error:
-            reason = str(error).partition("\n")[0]
-            raise RunError(
-                f"the machines did not meet at {config.rdzv_endpoint}: {reason}"
-            ) from None
-        finally:
-            logging.disable(logging.NOTSET)
-    return {}
+def _as_one_rank(placement: Placement, size: int) -> Placement:
+    """Each task of srun counts as a host with one rank. torchrun watches over its own."""
+    if _is_under_torchrun():
+        if placement.max_restarts:
+            raise InputError("torchrun started this command: give --max-restarts to torchrun")
+        return placement
+    rank, local_rank = _number_in("SLURM_PROCID"), _number_in("SLURM_LOCALID")
+    host, port = os.environ.get("MASTER_ADDR"), _number_in("MASTER_PORT")
+    if rank is None or local_rank is None or not host or not port or port >= 2**16:
+        return placement
+    return replace(
+        placement,
+        nnodes=size,
+        max_nnodes=size,
+        node_rank=rank,
+        endpoint=Endpoint(host, port),
+        first_local_rank=local_rank,
+    )

@@ -1,115 +1,113 @@
-"""Runs the native ranks of one job, and learns from them how it ended."""
+"""Runs the native ranks of one job, again after a failure, and says how the job ended."""
 
 import json
+import math
+import os
 import signal
-import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from shardwright._native import rank_program
-from shardwright.errors import InputError, RunError, Stopped
-from shardwright.train.launch import Placement, launch
+from shardwright.errors import RunError, Stopped
+from shardwright.train.feed import Event, Feed
+from shardwright.train.hosts import Hosts, hosts_of
+from shardwright.train.launch import Placement
+from shardwright.train.processes import STOP_SIGNALS, Processes, Seat
+from shardwright.train.verdict import Ending, Kind, Report, Verdict
 
-Event = dict[str, Any]
+__all__ = ["Event", "run_ranks"]
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-_BAD_INPUT, _STOPPED = 2, 75
+_POLL_SECONDS = 0.02
+# Once one rank has ended, the others have this long to say why they end too.
+_GRACE_SECONDS = 2
+
+
+@dataclass
+class _Stop:
+    is_asked: bool = False
 
 
 def run_ranks(
     job: dict[str, Any], placement: Placement, listener: Callable[[Event], None] | None = None
 ) -> dict[str, Event]:
     """Returns the last event of each kind. Raises InputError, RunError or Stopped."""
-    with TemporaryDirectory(prefix="shardwright-") as name:
-        folder = Path(name)
-        (folder / "job.json").write_text(json.dumps(job | placement.for_job()))
-        feed = _Feed(folder / "events.jsonl", listener)
-        with feed.followed(), _signals_ask_to_stop(folder / "stop", listener):
-            deaths = launch([str(rank_program()), name], placement)
-    _raise_first_cause(feed.outcomes, deaths)
-    return feed.latest
+    started = time.monotonic()
+    job = job | placement.for_job()
+    feed = Feed(listener)
+    with _signals_ask_to_stop(has_state=listener is not None) as stop:
+        hosts = hosts_of(job, placement, feed, lambda: stop.is_asked)
+        while True:
+            seat = hosts.meet()
+            given = _with_time_left(job, started) | {"launcher_pid": os.getpid()}
+            verdict = _attempt(given, placement, seat, hosts, feed, stop)
+            if not verdict.notice:
+                verdict.raise_unless_done()
+                return feed.latest
+            feed.tell("info" if verdict.kind == Kind.STOPPED else "warning", verdict.notice)
+            if stop.is_asked:
+                raise Stopped
 
 
-def _raise_first_cause(outcomes: list[Event], deaths: list[str]) -> None:
-    """A rank that only lost another is an echo, and never hides the cause."""
-    failures = [outcome for outcome in outcomes if outcome["status"] not in (0, _STOPPED)]
-    for failure in failures:
-        if not failure["is_echo"]:
-            raise (InputError if failure["status"] == _BAD_INPUT else RunError)(failure["message"])
-    if deaths:
-        raise RunError("; ".join(deaths))
-    if failures:
-        raise RunError(failures[0]["message"])
-    if not outcomes:
-        raise RunError("the ranks ended without a report; their own messages are above")
-    if outcomes[0]["status"] == _STOPPED:
-        raise Stopped
+def _with_time_left(job: dict[str, Any], started: float) -> dict[str, Any]:
+    if not (limit := job.get("run", {}).get("time_limit_seconds")):
+        return job
+    left = max(limit - (time.monotonic() - started), 1e-9)
+    return job | {"run": job["run"] | {"time_limit_seconds": left}}
 
 
-@dataclass
-class _Feed:
-    """The events that the ranks append to a file."""
+def _attempt(
+    job: dict[str, Any], placement: Placement, seat: Seat, hosts: Hosts, feed: Feed, stop: _Stop
+) -> Verdict:
+    if seat.objection:
+        return hosts.conclude(Report([Ending(Kind.BAD_INPUT, seat.objection)]))
+    processes = Processes(seat, placement)
+    try:
+        with TemporaryDirectory(prefix="shardwright-") as name:
+            folder = Path(name)
+            (folder / "job.json").write_text(json.dumps(job))
+            with feed.following(folder / "events.jsonl"):
+                processes.start(folder)
+                _await_end(processes, placement.nproc, hosts, stop, folder / "stop")
+                processes.kill()
+        was_signalled = any(outcome["was_signalled"] for outcome in feed.outcomes)
+        report = Report(processes.endings(feed.outcomes), stop.is_asked or was_signalled)
+        return hosts.conclude(report)
+    finally:
+        processes.kill()
+        processes.reap()
 
-    path: Path
-    listener: Callable[[Event], None] | None
-    latest: dict[str, Event] = field(default_factory=dict)
-    outcomes: list[Event] = field(default_factory=list)
 
-    @contextmanager
-    def followed(self) -> Iterator[None]:
-        self.path.touch()
-        ended = threading.Event()
-        reader = threading.Thread(target=self._follow, args=(ended,), daemon=True)
-        reader.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            reader.join()
-
-    def _follow(self, ended: threading.Event) -> None:
-        unfinished, is_last = b"", False
-        with self.path.open("rb") as events:
-            while not is_last:
-                is_last = ended.wait(0.1)
-                *lines, unfinished = (unfinished + events.read()).split(b"\n")
-                for line in lines:
-                    with suppress(json.JSONDecodeError, UnicodeDecodeError):  # empty, or cut short
-                        self._take(json.loads(line))
-
-    def _take(self, event: Event) -> None:
-        self.latest[event["event"]] = event
-        if event["event"] == "outcome":
-            self.outcomes.append(event)
-        try:
-            if self.listener:
-                self.listener(event)
-        except OSError:  # the terminal has gone, and the run must still end properly
-            self.listener = None
+def _await_end(processes: Processes, count: int, hosts: Hosts, stop: _Stop, request: Path) -> None:
+    deadline = math.inf
+    while (running := processes.count_running()) and time.monotonic() < deadline:
+        news = hosts.poll()
+        if running < count or news.has_ended:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if (stop.is_asked or news.newcomer) and not request.exists():
+            request.touch()
+        time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
-def _signals_ask_to_stop(request: Path, listener: Callable[[Event], None] | None) -> Iterator[None]:
-    """The ranks get no signal from us, so nothing limits how long their last save may take."""
+def _signals_ask_to_stop(has_state: bool) -> Iterator[_Stop]:
+    """The ranks get no signal from us, and nothing limits how long their last save may take."""
+    stop = _Stop()
 
     def ask(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and request.exists():
+        if number == signal.SIGINT and stop.is_asked:
             raise RunError("interrupted again, before the save was committed")
-        request.touch()
+        stop.is_asked = True
 
     # A job with nothing to save leaves signals alone. So does one started under nohup, for SIGHUP.
-    caught = [
-        number
-        for number in (_STOP_SIGNALS if listener else ())
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
-    ]
+    hangup = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
+    caught = (*STOP_SIGNALS, *hangup) if has_state else ()
     before = {number: signal.signal(number, ask) for number in caught}
     try:
-        yield
+        yield stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

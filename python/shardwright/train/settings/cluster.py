@@ -1,9 +1,11 @@
 """Where the ranks run, and how they talk."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Literal
 
+from shardwright.errors import InputError
 from shardwright.train.settings.section import Section, flag
 
 _flag = partial(flag, "Ranks")
@@ -14,11 +16,18 @@ Device = Literal["auto", "cpu", "cuda"]
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings(Section):
     nproc: Annotated[
-        int | None, _flag("Ranks on this machine. Default: one per GPU, else 1.", min=1)
+        int | None, _flag("Ranks on this host. Default: one per GPU, else 1.", min=1)
     ] = None
-    nnodes: Annotated[int, _flag("Machines; run the command on each.", min=1)] = 1
-    node_rank: Annotated[int | None, _flag("This machine's number.", min=0)] = None
-    rdzv_endpoint: Annotated[str | None, _flag("HOST:PORT of the first machine.")] = None
+    nnodes: Annotated[
+        str, _flag("Hosts: N, or MIN:MAX. Run the command on each.", metavar="N|MIN:MAX")
+    ] = "1"
+    node_rank: Annotated[
+        int | None, _flag("This host's number. 0 is the host of --rdzv-endpoint.", min=0)
+    ] = None
+    rdzv_endpoint: Annotated[str | None, _flag("HOST:PORT of the first host.")] = None
+    max_restarts: Annotated[
+        int, _flag("Go on from the last checkpoint after this many failures.", min=0)
+    ] = 0
     timeout: Annotated[float, _flag("Seconds to wait for another rank.", min=1)] = 600.0
     device: Annotated[Device, _flag("auto is cuda if there is a GPU.")] = "auto"
     replicas: Annotated[int, _flag("Copies of the sharded model.", min=1)] = 1
@@ -35,3 +44,17 @@ class ClusterSettings(Section):
     profile: Annotated[bool, _flag("Write a trace of a few steps for Perfetto.", "--profile")] = (
         False
     )
+
+    @property
+    def host_range(self) -> tuple[int, int]:
+        """The fewest and the most hosts of --nnodes."""
+        match = re.fullmatch(r"(\d+)(?::(\d+))?", str(self.nnodes))
+        fewest, most = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not 1 <= fewest <= most:
+            raise InputError(f"--nnodes is {self.nnodes}: give a number, or a range such as 2:4")
+        return fewest, most
+
+    def check(self) -> None:
+        super().check()
+        if (self.node_rank or 0) >= self.host_range[1]:
+            raise InputError(f"--node-rank must be below --nnodes, which is {self.nnodes}")
