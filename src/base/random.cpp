@@ -7,18 +7,10 @@
 #include <numeric>
 
 #include "base/parallel.h"
+#include "base/scramble.h"
 
 namespace shardwright {
 namespace {
-
-constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-
-/// SplitMix64's output function.
-uint64_t scramble(uint64_t value) {
-  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
-  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
-  return value ^ (value >> 31);
-}
 
 /// The Box-Muller transform of the two halves of `bits`.
 float to_normal(uint64_t bits) {

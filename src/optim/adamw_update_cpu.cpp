@@ -51,6 +51,23 @@ SHARDWRIGHT_WIDEST_VECTORS void update_elements(Factors<float> factors, int64_t 
   update_elements<float, float>(factors, count, weight, gradient, exp_avg, exp_avg_sq);
 }
 
+SHARDWRIGHT_WIDEST_VECTORS void update_and_round(Factors<float> factors, uint64_t noise,
+                                                 int64_t count, at::BFloat16* __restrict weight,
+                                                 const at::BFloat16* __restrict gradient,
+                                                 at::BFloat16* __restrict exp_avg,
+                                                 at::BFloat16* __restrict exp_avg_sq) {
+  for (int64_t i = 0; i < count; ++i, noise += kGoldenRatio) {
+    float wide_weight = weight[i];
+    float mean = exp_avg[i];
+    float square = exp_avg_sq[i];
+    update_element<float, float>(factors, wide_weight, gradient[i], mean, square);
+    round_element(noise, wide_weight, mean, square);
+    weight[i] = wide_weight;
+    exp_avg[i] = mean;
+    exp_avg_sq[i] = square;
+  }
+}
+
 /// The lanes are explicit, so that the order of the sum is the same for any vector width.
 template <typename Stored>
 [[gnu::always_inline]] inline double sum_squares(const Stored* values, int64_t count) {
@@ -76,6 +93,16 @@ SHARDWRIGHT_WIDEST_VECTORS double sum_squares(const float* values, int64_t count
 
 void update_chunk(const AdamWSlice& slice, const Chunk& chunk, float clip) {
   const int64_t step = *slice.step.const_data_ptr<int64_t>() + 1;
+  if (rounds_stochastically(slice)) {
+    const auto at_chunk = [&](const at::Tensor& tensor) {
+      return tensor.mutable_data_ptr<at::BFloat16>() + chunk.begin;
+    };
+    const auto [key, first_index] = slice.rounding.value_or(StochasticRounding());
+    return update_and_round(factors_at<float>(step, settings_of(slice), clip),
+                            noise_at(key, step, first_index + chunk.begin), chunk.count,
+                            at_chunk(slice.weight), at_chunk(slice.gradient),
+                            at_chunk(slice.exp_avg), at_chunk(slice.exp_avg_sq));
+  }
   AT_DISPATCH_FLOATING_TYPES_AND2(
       at::kBFloat16, at::kHalf, slice.weight.scalar_type(), "adamw", [&] {
         update_elements(factors_at<at::opmath_type<scalar_t>>(step, settings_of(slice), clip),

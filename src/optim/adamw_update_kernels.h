@@ -15,7 +15,7 @@ class Kernels {
   virtual at::Tensor sum_of_squares(at::TensorList tensors, at::Device device) const = 0;
 };
 
-/// Plain ATen, for any device.
+/// Plain ATen, for any device. It rounds stochastically on the host.
 const Kernels& reference_kernels();
 
 /// Vectorised loops on ATen's threads.
@@ -23,6 +23,10 @@ const Kernels& cpu_kernels();
 
 /// The fastest kernels that this build has for `device`.
 const Kernels& kernels_for(at::Device device);
+
+inline bool rounds_stochastically(const AdamWSlice& slice) {
+  return slice.rounding && slice.weight.scalar_type() == at::kBFloat16;
+}
 
 inline Settings settings_of(const AdamWSlice& slice) {
   const AdamWSettings& given = slice.settings;

@@ -11,6 +11,18 @@ at::Tensor bias_correction(double beta, const at::Tensor& step) {
   return -at::expm1(step * std::log(beta));
 }
 
+/// The fp32 weight and moments, in this order, become values that bf16 holds.
+void round_on_host(const StochasticRounding& rounding, int64_t step,
+                   std::array<at::Tensor, 3>& values) {
+  const at::Tensor rows = at::stack(values, 1).cpu();
+  auto row = rows.accessor<float, 2>();
+  for (int64_t i = 0; i < row.size(0); ++i) {
+    round_element(noise_at(rounding.key, step, rounding.first_index + i), row[i][0], row[i][1],
+                  row[i][2]);
+  }
+  for (int i = 0; i < 3; ++i) values[i].copy_(rows.select(1, i));
+}
+
 void update_slice(const AdamWSlice& slice, const at::Tensor& clip, const at::Tensor& finite) {
   const AdamWSettings& settings = slice.settings;
   const at::ScalarType wide = at::toOpMathType(slice.weight.scalar_type());
@@ -27,10 +39,13 @@ void update_slice(const AdamWSlice& slice, const at::Tensor& clip, const at::Ten
   const at::Tensor denominator =
       (square / bias_correction(settings.beta2, step)).sqrt_().add_(settings.eps);
   const at::Tensor decayed = read(slice.weight) * (1 - settings.lr * settings.weight_decay);
-  write(slice.weight,
-        decayed.addcdiv_(mean / bias_correction(settings.beta1, step), denominator, -settings.lr));
-  write(slice.exp_avg, mean);
-  write(slice.exp_avg_sq, square);
+  decayed.addcdiv_(mean / bias_correction(settings.beta1, step), denominator, -settings.lr);
+  std::array values{decayed, mean, square};
+  if (slice.rounding && rounds_stochastically(slice))
+    round_on_host(*slice.rounding, slice.step.item<int64_t>() + 1, values);
+  write(slice.weight, values[0]);
+  write(slice.exp_avg, values[1]);
+  write(slice.exp_avg_sq, values[2]);
   slice.step.add_(finite);
 }
 

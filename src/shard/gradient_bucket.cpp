@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "base/pinned_memory.h"
+
 namespace shardwright {
 namespace {
 
@@ -38,11 +40,37 @@ GradientBucket::GradientBucket(Unit& unit, std::vector<ShardedParameter*> parame
       parameters_(std::move(parameters)),
       layout_(lay_out(parameters_, unit.options(), context)),
       dtype_(parameters_.front()->shard().scalar_type()),
+      written_(size()),
       deferred_(size()),
-      seen_(size()) {}
+      seen_(size()) {
+  for (size_t i = 0; i < size(); ++i) {
+    parameters_[i]->bucket_ = this;
+    parameters_[i]->index_in_bucket_ = i;
+  }
+}
+
+bool GradientBucket::exchanges() const {
+  const Reduction reduction = unit_.options().reduction;
+  return reduction == Reduction::automatic ? context_.groups.shards.is_gloo()
+                                           : reduction == Reduction::exchange;
+}
+
+double GradientBucket::scale() const {
+  const ShardGroups& groups = context_.groups;
+  return unit_.options().gradient_scale.value_or(1.0 /
+                                                 (groups.shards.size() * groups.replicas.size()));
+}
 
 void GradientBucket::allocate_accumulator() {
-  accumulator_ = at::empty({layout_.size}, context_.shard_memory(unit_.options(), dtype_));
+  const c10::Device device = context_.groups.device;
+  if (!is_offloaded()) {
+    accumulator_ = at::empty({layout_.size}, at::device(device).dtype(dtype_));
+  } else if (releases_accumulator_) {  // pinning anew at every step would be slow
+    accumulator_ = at::empty({layout_.size}, at::dtype(dtype_).pinned_memory(true));
+  } else {
+    const auto item = static_cast<int64_t>(c10::elementSize(dtype_));
+    accumulator_ = pinned_bytes(layout_.size * item, device).view(dtype_);
+  }
   for (size_t i = 0; i < size(); ++i) {
     const int64_t start = layout_.slots[i].offset * accumulator_.element_size();
     parameters_[i]->gradient_ =
@@ -53,7 +81,9 @@ void GradientBucket::allocate_accumulator() {
 void GradientBucket::release_accumulator() {
   finish_reduction();
   replicas_.wait();
+  close_round();
   accumulator_.reset();
+  releases_accumulator_ = true;
   for (ShardedParameter* parameter : parameters_) {
     parameter->gradient_.reset();
     parameter->clear_gradient();
@@ -82,48 +112,61 @@ void GradientBucket::defer() {
   has_deferred_ = true;
 }
 
-std::unique_ptr<ReducePlan> GradientBucket::plan(std::vector<at::Tensor> gradients) const {
-  const Group& group = context_.groups.shards;
-  const ShardOptions& options = unit_.options();
-  const bool exchange = options.reduction == Reduction::automatic
-                            ? group.is_gloo()
-                            : options.reduction == Reduction::exchange;
-  if (exchange || group.size() == 1) return plan_exchange(group, layout_, std::move(gradients));
-  return plan_sum(group, layout_, std::move(gradients), options.reduce_dtype.value_or(dtype_));
-}
-
-void GradientBucket::start_reduction() {
-  finish_reduction();
-  const PlainTensorScope plain;
-  const Label label = "reduce " + unit_.name();
-  context_.announce(label);
-  if (!accumulator_.defined()) allocate_accumulator();
-
+// What is missing travels as zeros, and an exchange needs one dtype on every rank.
+std::vector<at::Tensor> GradientBucket::take_gradients() {
   at::TensorOptions wire = parameters_.front()->full().options();
   if (std::exchange(has_deferred_, false)) wire = wire.dtype(dtype_);
   std::vector<at::Tensor> gradients;
   for (size_t i = 0; i < size(); ++i) {
-    at::Tensor gradient = take_gradient(i);
+    at::Tensor& gradient = gradients.emplace_back(take_gradient(i));
     if (gradient.defined()) seen_[i] = true;
+    if (context_.groups.shards.size() == 1) continue;
     if (!gradient.defined()) gradient = at::zeros({layout_.slots[i].full_size}, wire);
-    gradients.push_back(gradient.dtype() == wire.dtype() ? gradient : gradient.to(wire.dtype()));
+    if (exchanges() && gradient.dtype() != wire.dtype()) gradient = gradient.to(wire.dtype());
   }
-  plan_ = plan(std::move(gradients));
+  return gradients;
+}
+
+std::unique_ptr<ReducePlan> GradientBucket::plan(std::vector<at::Tensor> gradients) const {
+  const Group& group = context_.groups.shards;
+  if (group.size() == 1) return plan_alone(layout_, std::move(gradients), written_);
+  if (exchanges()) return plan_exchange(group, layout_, std::move(gradients), dtype_);
+  return plan_sum(group, layout_, std::move(gradients), sum_dtype());
+}
+
+void GradientBucket::start_reduction() {
+  const PlainTensorScope plain;
+  finish_reduction();
+  const Label label = "reduce " + unit_.name();
+  context_.announce(label);
+  open_round();
+  plan_ = plan(take_gradients());
 
   const auto carve = [&](Carver carver) {
     plan_->carve(carver);
-    if (accumulator_.device() != context_.groups.device) {
-      device_total_ = carver.take(1, layout_.size, dtype_);
-    }
+    if (is_offloaded()) device_total_ = carver.take(1, layout_.size, dtype_);
     return carver.bytes();
   };
-  buffer_ = context_.pool.take(carve(Carver()));
-  carve(Carver(buffer_));
+  buffers_ = std::exchange(lent_, {});
+  carve(Carver(buffers_.emplace_back(context_.pool.take(carve(Carver())))));
 
-  const bool overwrite = prepare_accumulator();
+  const bool overwrite = *overwrites_;
+  close_round();
   work_.launch(
       context_.reduce_stream, context_.compute_stream(), [&] { return plan_->post(label); },
       [this, overwrite] { accumulate(overwrite); });
+}
+
+void GradientBucket::open_round() {
+  if (overwrites_) return;
+  finish_reduction();
+  if (!accumulator_.defined()) allocate_accumulator();
+  overwrites_ = prepare_accumulator();
+}
+
+void GradientBucket::close_round() {
+  overwrites_.reset();
+  written_.assign(size(), false);
 }
 
 /// Returns whether the accumulator's contents are to be replaced, which spares a pass to zero it.
@@ -142,13 +185,11 @@ bool GradientBucket::prepare_accumulator() {
 }
 
 void GradientBucket::accumulate(bool overwrite) {
-  const ShardGroups& groups = context_.groups;
-  const double mean = 1.0 / (groups.shards.size() * groups.replicas.size());
-  const bool offloaded = device_total_.defined();
+  const bool offloaded = is_offloaded();
   const at::Tensor total = offloaded ? device_total_[0] : accumulator_;
 
   if (offloaded && !overwrite) total.copy_(accumulator_, /*non_blocking=*/true);
-  plan_->add_to(total, unit_.options().gradient_scale.value_or(mean), overwrite);
+  plan_->add_to(total, scale(), overwrite);
   summed_over_replicas_ = false;
   start_replicas(total);
   if (!offloaded) return;
@@ -167,7 +208,7 @@ void GradientBucket::finish_reduction() {
   const PlainTensorScope plain;
   work_.join(context_.compute_stream());
   plan_.reset();
-  context_.pool.give_back(buffer_);
+  for (at::Tensor& buffer : buffers_) context_.pool.give_back(buffer);
 }
 
 void GradientBucket::finish_replicas() {
@@ -183,8 +224,9 @@ void GradientBucket::finish_replicas() {
 }
 
 bool GradientBucket::has_unreduced() const {
-  return has_deferred_ || std::any_of(parameters_.begin(), parameters_.end(),
-                                      [](const auto* p) { return p->full().grad().defined(); });
+  return has_deferred_ || overwrites_.has_value() || !lent_.empty() ||
+         std::any_of(parameters_.begin(), parameters_.end(),
+                     [](const auto* p) { return p->full().grad().defined(); });
 }
 
 bool GradientBucket::has_local_gradient(size_t index) const {
@@ -202,6 +244,8 @@ void GradientBucket::settle(const uint8_t* had_gradient) {
 void GradientBucket::drop_unreduced() {
   for (ShardedParameter* parameter : parameters_) parameter->full().mutable_grad().reset();
   deferred_.assign(size(), {});
+  for (at::Tensor& buffer : std::exchange(lent_, {})) context_.pool.give_back(buffer);
+  close_round();
   seen_.assign(size(), false);
   has_deferred_ = reduced_in_this_backward_ = false;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shard/reduce_plan.h"
+#include "shardwright/shard/gradient_sink.h"
 
 namespace shardwright {
 
@@ -16,6 +17,8 @@ class GradientBucket {
 
   size_t size() const { return parameters_.size(); }
 
+  /// As claim_gradient().
+  static std::optional<GradientSink> claim(at::TensorList weights);
   /// Keeps this backward's full gradients on this rank, for a later reduction.
   void defer();
   void start_reduction();
@@ -36,10 +39,27 @@ class GradientBucket {
   void release_accumulator();
 
  private:
+  /// Neighbouring parameters, and their shape when stacked by rows.
+  struct Run {
+    size_t first;
+    size_t end;
+    std::vector<int64_t> shape;
+  };
+
+  bool exchanges() const;
+  bool is_offloaded() const { return unit_.options().offload && !context_.groups.device.is_cpu(); }
+  at::ScalarType sum_dtype() const { return unit_.options().reduce_dtype.value_or(dtype_); }
+  double scale() const;
+
+  std::optional<GradientSink> claim_accumulator(const Run& run);
+  std::optional<GradientSink> claim_staging(const Run& run);
   at::Tensor take_gradient(size_t index);
+  std::vector<at::Tensor> take_gradients();
   std::unique_ptr<ReducePlan> plan(std::vector<at::Tensor> gradients) const;
   void allocate_accumulator();
+  void open_round();
   bool prepare_accumulator();
+  void close_round();
   void accumulate(bool overwrite);
   void start_replicas(const at::Tensor& total);
 
@@ -49,15 +69,22 @@ class GradientBucket {
   GradientLayout layout_;
   at::ScalarType dtype_;
   at::Tensor accumulator_;  ///< made by the first reduction that needs it
+  bool releases_accumulator_ = false;
+
+  /// A round lasts from the first write to the accumulator until the reduction that follows. This
+  /// is set during one: whether it replaces the accumulator's contents.
+  std::optional<bool> overwrites_;
+  std::vector<bool> written_;  ///< the slots that operators have written in this round
 
   std::vector<at::Tensor> deferred_;
-  bool has_deferred_ = false;  ///< the same on every rank, unlike the contents of `deferred_`
+  bool has_deferred_ = false;     ///< the same on every rank, unlike the contents of `deferred_`
+  std::vector<at::Tensor> lent_;  ///< pool buffers behind `deferred_`
   std::vector<bool> seen_;
   bool reduced_in_this_backward_ = false;
   bool summed_over_replicas_ = true;
 
   std::unique_ptr<ReducePlan> plan_;
-  at::Tensor buffer_;
+  std::vector<at::Tensor> buffers_;
   at::Tensor device_total_;  ///< stands in for an accumulator that is offloaded
   SideWork work_;
   Pending replicas_;

@@ -17,6 +17,9 @@ struct RefusalAccess {
 };
 template struct RefusalAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
+/// The deleter of a gathered storage. It frees nothing, and marks the context as a parameter.
+void lent_by_parameter(void* /*parameter*/) {}
+
 at::Tensor tensor_without_memory(const ParameterSpec& spec, const at::TensorOptions& options) {
   const int64_t bytes = c10::multiply_integers(spec.shape) * options.dtype().itemsize();
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
@@ -83,10 +86,16 @@ void ShardedParameter::adopt(at::Tensor tensor) {
   full_ = std::move(tensor);
 }
 
+ShardedParameter* ShardedParameter::gathered_as(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return nullptr;
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  return storage._mutable_data_ptr_no_checks().cast_context<ShardedParameter>(lent_by_parameter);
+}
+
 void ShardedParameter::bind(void* data) {
   c10::StorageImpl& storage = *home_.storage().unsafeGetStorageImpl();
   refuses_reads(storage) = false;
-  storage.set_data_ptr_noswap(c10::DataPtr(data, storage.device()));
+  storage.set_data_ptr_noswap(c10::DataPtr(data, this, lent_by_parameter, storage.device()));
   // cuDNN's RNNs, and code that assigns `.data`, leave the tensor pointing at a copy of their own.
   if (!full_.storage().is_alias_of(home_.storage())) full_.set_data(home_);
 }

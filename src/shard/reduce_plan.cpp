@@ -21,15 +21,48 @@ void add_term(const at::Tensor& total, const at::Tensor& term, double scale, boo
   if (scale != 1) total.mul_(scale);
 }
 
+class AlonePlan final : public ReducePlan {
+ public:
+  AlonePlan(const GradientLayout& layout, std::vector<at::Tensor> gradients,
+            std::vector<bool> written)
+      : layout_(layout), gradients_(std::move(gradients)), written_(std::move(written)) {}
+
+  void carve(Carver& /*carver*/) override {}
+  Pending post(const Label& /*label*/) override { return {}; }
+
+  void add_to(const at::Tensor& total, double scale, bool overwrite) override {
+    for (size_t i = 0; i < gradients_.size(); ++i) {
+      const at::Tensor part =
+          elements(total, layout_.slots[i].offset, layout_.slots[i].padded_size);
+      const bool is_junk = overwrite && !written_[i];
+      if (gradients_[i].defined()) {
+        add_term(part, gradients_[i], scale, is_junk);
+      } else if (is_junk) {
+        part.zero_();
+      }
+    }
+  }
+
+ private:
+  const GradientLayout& layout_;
+  std::vector<at::Tensor> gradients_;
+  std::vector<bool> written_;
+};
+
 class ExchangePlan final : public ReducePlan {
  public:
-  ExchangePlan(const Group& group, const GradientLayout& layout, std::vector<at::Tensor> gradients)
-      : group_(group), layout_(layout), gradients_(std::move(gradients)) {}
+  ExchangePlan(const Group& group, const GradientLayout& layout, std::vector<at::Tensor> gradients,
+               at::ScalarType total_dtype)
+      : group_(group),
+        layout_(layout),
+        gradients_(std::move(gradients)),
+        widens_(c10::isReducedFloatingType(total_dtype)) {}
 
   void carve(Carver& carver) override {
     const at::ScalarType dtype = gradients_.front().scalar_type();
     incoming_ = carver.take(group_.size() - 1, layout_.size, dtype);
     outgoing_ = carver.take(group_.size() - 1, layout_.packed_size, dtype);
+    if (widens_) wide_ = carver.take(1, layout_.size, at::kFloat);
   }
 
   Pending post(const Label& label) override {
@@ -39,8 +72,15 @@ class ExchangePlan final : public ReducePlan {
     return group_.exchange(sends_, receives_, label);
   }
 
-  // In rank order, so that the sum does not depend on who owns the rows.
   void add_to(const at::Tensor& total, double scale, bool overwrite) override {
+    if (!widens_) return add_ranks(total, scale, overwrite);
+    add_ranks(wide_[0], scale, /*overwrite=*/true);
+    add_term(total, wide_[0], 1, overwrite);
+  }
+
+ private:
+  // In rank order, so that the sum does not depend on who owns the rows.
+  void add_ranks(const at::Tensor& total, double scale, bool overwrite) const {
     for (int rank = 0; rank < group_.size(); ++rank) {
       const bool first = overwrite && rank == 0;
       if (rank != group_.rank()) {
@@ -54,7 +94,6 @@ class ExchangePlan final : public ReducePlan {
     }
   }
 
- private:
   at::Tensor row_of(const at::Tensor& rows, int peer) const {
     return elements(rows, (peer < group_.rank() ? peer : peer - 1) * rows.size(1), rows.size(1));
   }
@@ -80,6 +119,8 @@ class ExchangePlan final : public ReducePlan {
   const Group& group_;
   const GradientLayout& layout_;
   std::vector<at::Tensor> gradients_;
+  bool widens_;  ///< a 16-bit total is rounded once, not once for each rank
+  at::Tensor wide_;
   at::Tensor incoming_;  ///< a flat gradient from each peer
   at::Tensor outgoing_;  ///< the packed slots for each peer
   std::vector<Message> sends_;
@@ -138,9 +179,16 @@ class SumPlan final : public ReducePlan {
 
 }  // namespace
 
+std::unique_ptr<ReducePlan> plan_alone(const GradientLayout& layout,
+                                       std::vector<at::Tensor> gradients,
+                                       std::vector<bool> written) {
+  return std::make_unique<AlonePlan>(layout, std::move(gradients), std::move(written));
+}
+
 std::unique_ptr<ReducePlan> plan_exchange(const Group& group, const GradientLayout& layout,
-                                          std::vector<at::Tensor> gradients) {
-  return std::make_unique<ExchangePlan>(group, layout, std::move(gradients));
+                                          std::vector<at::Tensor> gradients,
+                                          at::ScalarType total_dtype) {
+  return std::make_unique<ExchangePlan>(group, layout, std::move(gradients), total_dtype);
 }
 
 std::unique_ptr<ReducePlan> plan_sum(const Group& group, const GradientLayout& layout,

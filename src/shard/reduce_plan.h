@@ -35,9 +35,15 @@ class ReducePlan {
   virtual void add_to(const at::Tensor& total, double scale, bool overwrite) = 0;
 };
 
-/// `gradients` are flat, contiguous and of one dtype, one for each slot; the plan keeps them alive.
+/// `gradients` are flat and contiguous, one for each slot; the plan keeps them alive. For one rank,
+/// any may be undefined, and slots that are `written` already are never overwritten.
+std::unique_ptr<ReducePlan> plan_alone(const GradientLayout& layout,
+                                       std::vector<at::Tensor> gradients,
+                                       std::vector<bool> written);
+/// The gradients are of one dtype.
 std::unique_ptr<ReducePlan> plan_exchange(const Group& group, const GradientLayout& layout,
-                                          std::vector<at::Tensor> gradients);
+                                          std::vector<at::Tensor> gradients,
+                                          at::ScalarType total_dtype);
 std::unique_ptr<ReducePlan> plan_sum(const Group& group, const GradientLayout& layout,
                                      std::vector<at::Tensor> gradients, at::ScalarType dtype);
 

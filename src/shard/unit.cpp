@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "base/pinned_memory.h"
 #include "shard/gather_plan.h"
 #include "shard/gradient_bucket.h"
 
@@ -25,7 +26,9 @@ Unit::Unit(std::string name, const std::vector<ParameterSpec>& specs, const Shar
     if (!spec.shard.defined()) lay_out(spec, flats[spec.dtype]);
   }
   for (auto& [dtype, flat] : flats) {
-    flat = Carver(at::zeros({flat.bytes()}, context.shard_memory(options, at::kByte)));
+    const c10::Device device = context.groups.device;
+    flat = Carver(options.offload ? pinned_bytes(flat.bytes(), device).zero_()
+                                  : at::zeros({flat.bytes()}, at::device(device).dtype(at::kByte)));
   }
   for (const ParameterSpec& spec : specs) {
     const at::ScalarType compute =

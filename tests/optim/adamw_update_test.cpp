@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "optim/adamw_update_kernels.h"
+#include "optim/streamed_update.h"
 #include "support/devices.h"
 #include "support/expect.h"
 
@@ -148,6 +149,60 @@ TEST_P(AdamWUpdate, TakesOtherDtypesInTheSameCall) {
   const std::array tolerances = {1e-12, 1.0 / 2048, 2e-6, 1.0 / 256};
   for (size_t i = 0; i < slices.size(); ++i)
     expect_close({slices[i]}, {expected[i]}, tolerances[i]);
+}
+
+TEST_P(AdamWUpdate, StochasticRoundingKeepsUpdatesThatNearestWouldLose) {
+  const auto filled = [](double value) { return at::full({4096}, value, GetParam()); };
+  // Each step takes 2^-11 from 1, an eighth of bf16's last place.
+  const AdamWSlice nearest{
+      filled(1),      filled(1), filled(0), filled(0), at::zeros({}, GetParam().dtype(at::kLong)),
+      {.lr = 0x1p-11}};
+  Slices slices = clones_of({nearest, nearest});
+  slices[1].rounding = {.key = 7};
+  for (int step = 0; step < 16; ++step) adamw_update(slices, {}, 0);
+  const auto mean = [](const at::Tensor& tensor) {
+    return tensor.to(at::kDouble).mean().item<double>();
+  };
+  // The noise of the mean has a deviation of 8e-5.
+  EXPECT_NEAR(mean(slices[1].weight), 1 - 0x1p-7, 4e-4);
+  EXPECT_NEAR(mean(slices[1].exp_avg_sq) / (1 - std::pow(0.999, 16)), 1, 1e-3);
+  EXPECT_NEAR(mean(slices[0].weight), is_fp32() ? 1 - 0x1p-7 : 1, 1e-6);
+}
+
+TEST_P(AdamWUpdate, StochasticRoundingGoesToANeighbourAndKeepsNan) {
+  Slices slices = make_slices({9001});
+  slices[0].rounding = {.key = 7, .first_index = 5};
+  const Slices by_reference = clones_of(slices);
+  const Slices expected = updated_by_torch(slices, 1);
+  adamw_update(slices, {}, 0);
+  expect_close(slices, expected, 2 * state_tolerance());
+  adamw::reference_kernels().update(by_reference, {}, 0);
+  if (!is_fp32()) {
+    EXPECT_GT(slices[0].weight.eq(by_reference[0].weight).sum().item<int64_t>(), 8990);
+  }
+  slices[0].gradient.fill_(std::nan(""));
+  adamw_update(slices, {}, 0);
+  EXPECT_TRUE(slices[0].weight.isnan().all().item<bool>());
+}
+
+// This is also what holds the host's loops and the device's kernel to the same bits.
+TEST_P(AdamWUpdate, StreamingFromTheHostChangesNoBit) {
+  Slices slices = make_slices({5000, 0, 3, 7001, 1, 0});
+  for (AdamWSlice& slice : slices) slice.rounding = {.key = 7, .first_index = 11};
+  Slices offloaded = clones_of(slices);
+  for (size_t i = 0; i < offloaded.size(); ++i) {
+    AdamWSlice& slice = offloaded[i];
+    for (at::Tensor* tensor : {&slice.exp_avg, &slice.exp_avg_sq, &slice.step})
+      *tensor = tensor->cpu();
+    if (i < 3) continue;
+    for (at::Tensor* tensor : {&slice.weight, &slice.gradient}) *tensor = tensor->cpu();
+  }
+  StreamedUpdate streamed(device(), /*slot_bytes=*/4096);
+  for (const double value : {3.0, std::nan(""), 0.5}) {
+    adamw_update(slices, norm(value), 1);
+    streamed.run(std::span(offloaded).first(3), std::span(offloaded).subspan(3), norm(value), 1);
+  }
+  expect_close(offloaded, slices, 0);
 }
 
 TEST_P(AdamWUpdate, SumOfSquaresIsExactToFp64AndRepeatsItsBits) {

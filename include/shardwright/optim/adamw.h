@@ -7,6 +7,8 @@
 
 namespace shardwright {
 
+class StreamedUpdate;
+
 struct ParameterGroup {
   std::vector<ShardedParameter*> parameters;
   AdamWSettings settings;
@@ -40,16 +42,19 @@ class AdamW {
 
   /// Updates each parameter that has a gradient, clipped to a global norm of `max_norm` (0 is off).
   /// Returns the norm before clipping. If that is not finite, no rank changes anything. Every rank
-  /// calls it; the host does not wait for the device.
+  /// calls it; the host does not wait for the device unless state is offloaded. Shards in bf16 and
+  /// their moments are rounded stochastically.
   at::Tensor step(double max_norm = 0);
 
  private:
-  void allocate_states(const std::vector<const ShardedParameter*>& neighbours);
+  void allocate_states(const std::vector<const ShardedParameter*>& neighbours, bool on_host);
+  AdamWSlice slice_of(const ShardedParameter& parameter, const AdamWSettings& settings) const;
 
   Engine& engine_;
   AdamWOptions options_;
   std::vector<ParameterGroup> groups_;
   std::unordered_map<const ShardedParameter*, State> states_;
+  std::shared_ptr<StreamedUpdate> streamed_;  ///< made by the first step that needs it
 };
 
 }  // namespace shardwright

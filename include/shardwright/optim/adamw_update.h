@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <span>
 
 /// The arithmetic of the optimizer on plain tensors. Nothing here makes the host wait for a device.
@@ -15,6 +16,13 @@ struct AdamWSettings {
   double weight_decay = 0;
 };
 
+/// Stochastic rounding of bf16 state. Rounding to nearest would lose every update below half a
+/// unit in the last place. The noise depends on the key, the step and an element's index alone.
+struct StochasticRounding {
+  uint64_t key = 0;
+  int64_t first_index = 0;  ///< of the slice's first element, in the whole parameter
+};
+
 /// One parameter's part of an update. The four large tensors are contiguous, of one size and one
 /// floating dtype, and may be empty.
 struct AdamWSlice {
@@ -24,6 +32,7 @@ struct AdamWSlice {
   at::Tensor exp_avg_sq;
   at::Tensor step;  ///< int64 scalar on the weight's device: the updates made so far
   AdamWSettings settings;
+  std::optional<StochasticRounding> rounding;  ///< only bf16 heeds it
 };
 
 /// Updates every slice in one pass, as torch.optim.AdamW does, and adds 1 to its step.

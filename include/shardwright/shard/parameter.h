@@ -9,6 +9,8 @@
 
 namespace shardwright {
 
+class GradientBucket;
+
 struct ParameterSpec {
   std::string name;
   std::vector<int64_t> shape;
@@ -65,6 +67,8 @@ class ShardedParameter {
   friend class GatherPlan;
   friend class GradientBucket;
 
+  /// The parameter whose storage `tensor` has, if that is gathered; else null.
+  static ShardedParameter* gathered_as(const at::Tensor& tensor);
   void bind(void* data);
   void release();
 
@@ -77,6 +81,8 @@ class ShardedParameter {
   at::Tensor home_;  ///< shares the full tensor's own storage, which model code may swap out
   at::Tensor gradient_;
   bool has_gradient_ = false;
+  GradientBucket* bucket_ = nullptr;
+  size_t index_in_bucket_ = 0;
 };
 
 }  // namespace shardwright

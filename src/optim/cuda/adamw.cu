@@ -67,13 +67,16 @@ __device__ bool skips(const float* norm) {
 
 template <typename T, int N>
 __device__ void update_pack(const UpdateSlice& slice, int64_t at,
-                            const adamw::Factors<float>& factors) {
+                            const adamw::Factors<float>& factors, uint64_t noise) {
   Floats<N> weight = load<N>(static_cast<T*>(slice.weight) + at);
   const Floats<N> gradient = load<N>(static_cast<const T*>(slice.gradient) + at);
   Floats<N> exp_avg = load<N>(static_cast<T*>(slice.exp_avg) + at);
   Floats<N> exp_avg_sq = load<N>(static_cast<T*>(slice.exp_avg_sq) + at);
   for (int i = 0; i < N; ++i) {
     adamw::update_element(factors, weight[i], gradient[i], exp_avg[i], exp_avg_sq[i]);
+    if (sizeof(T) == 2 && slice.first_index >= 0) {
+      adamw::round_element(noise + (at + i) * kGoldenRatio, weight[i], exp_avg[i], exp_avg_sq[i]);
+    }
   }
   store(static_cast<T*>(slice.weight) + at, weight);
   store(static_cast<T*>(slice.exp_avg) + at, exp_avg);
@@ -96,16 +99,17 @@ __global__ void __launch_bounds__(kChunkThreads)
   }
   __syncthreads();
   const adamw::Factors<float> factors = shared_factors;
+  const uint64_t noise = adamw::noise_at(slice.rounding_key, *slice.step + 1, slice.first_index);
 
   constexpr int kSize = kPackSize<T>;
   const bool aligned = is_aligned(slice.weight) && is_aligned(slice.gradient) &&
                        is_aligned(slice.exp_avg) && is_aligned(slice.exp_avg_sq);
   const int packed = aligned ? chunk.count / kSize * kSize : 0;
   for (int i = threadIdx.x * kSize; i < packed; i += kChunkThreads * kSize) {
-    update_pack<T, kSize>(slice, chunk.begin + i, factors);
+    update_pack<T, kSize>(slice, chunk.begin + i, factors, noise);
   }
   for (int i = packed + threadIdx.x; i < chunk.count; i += kChunkThreads) {
-    update_pack<T, 1>(slice, chunk.begin + i, factors);
+    update_pack<T, 1>(slice, chunk.begin + i, factors, noise);
   }
 }
 

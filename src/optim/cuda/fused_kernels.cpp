@@ -18,13 +18,16 @@ std::optional<cuda::Dtype> kernel_dtype(const at::Tensor& tensor) {
 }
 
 cuda::UpdateSlice pointers_of(const AdamWSlice& slice) {
+  const StochasticRounding rounding = slice.rounding.value_or(StochasticRounding());
   return {.count = slice.weight.numel(),
           .weight = slice.weight.mutable_data_ptr(),
           .gradient = slice.gradient.const_data_ptr(),
           .exp_avg = slice.exp_avg.mutable_data_ptr(),
           .exp_avg_sq = slice.exp_avg_sq.mutable_data_ptr(),
           .step = slice.step.mutable_data_ptr<int64_t>(),
-          .settings = settings_of(slice)};
+          .settings = settings_of(slice),
+          .rounding_key = rounding.key,
+          .first_index = rounds_stochastically(slice) ? rounding.first_index : -1};
 }
 
 }  // namespace

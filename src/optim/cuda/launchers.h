@@ -18,6 +18,8 @@ struct UpdateSlice {
   void* exp_avg_sq;
   int64_t* step;
   adamw::Settings settings;
+  uint64_t rounding_key;
+  int64_t first_index;  ///< negative to round to nearest
 };
 
 /// As shardwright::adamw_update; `norm` may be null.
