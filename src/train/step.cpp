@@ -42,7 +42,10 @@ StepRunner::StepRunner(const Job& job, const DeviceMesh& mesh, Engine& engine, D
       engine_(engine),
       decoder_(decoder),
       optimizer_(optimizer),
-      batches_(mesh.group({kContextDim}), decoder.config(), mesh.device(), dropout_seed_of(job)) {}
+      batches_(mesh.group({kContextDim}), decoder.config(), mesh.device(), dropout_seed_of(job)) {
+  if (!job.cuda_graphs) return;
+  graph_.emplace(mesh.host_group(), mesh.device(), std::bind_front(&StepRunner::run_passes, this));
+}
 
 StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position, int64_t count,
                                          int64_t micro_batch) const {
@@ -76,24 +79,40 @@ void StepRunner::sum_over_mesh(const at::Tensor& totals) const {
   engine_.groups().replicas.all_reduce(totals, "sum the loss").wait();
 }
 
+Passes StepRunner::make_passes(const Share& share) const {
+  Passes passes{.targets = share.targets};
+  for (int64_t pass = 0; pass < share.passes; ++pass)
+    passes.batches.push_back(batches_.make(share.samples_of(pass)));
+  for (const Sample& sample : share.samples) {
+    for (const Row& row : sample.rows) passes.row_lengths.push_back(row.size());
+    passes.row_lengths.push_back(0);  // so that the sequences' ends are part of the shape
+  }
+  return passes;
+}
+
+void StepRunner::run_passes(const Passes& passes, const at::Tensor& totals) {
+  engine_.zero_grad();  // not after the update: a replay relies on the gradients still counting
+  totals.zero_();
+  for (const Batch& batch : passes.batches) {
+    const bool last = &batch == &passes.batches.back();
+    engine_.set_backward_settings(
+        {.sync_replicas = last,
+         .reshard_after_backward = last || job_.model.options.sharding.reshard_after_forward});
+    const ops::HeadLoss result = decoder_.loss(batch, 1 / static_cast<double>(passes.targets));
+    result.loss.backward();
+    add_to(totals, result);
+  }
+}
+
 QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count) {
   const Share share = take_share(order, position, count, job_.data.micro_batch);
   const at::Tensor totals = new_totals();
   if (share.targets == 0) return {totals, 0, share.tokens};
 
-  for (int64_t pass = 0; pass < share.passes; ++pass) {
-    const bool last = pass + 1 == share.passes;
-    engine_.set_backward_settings(
-        {.sync_replicas = last,
-         .reshard_after_backward = last || job_.model.options.sharding.reshard_after_forward});
-    const ops::HeadLoss result = decoder_.loss(batches_.make(share.samples_of(pass)),
-                                               1 / static_cast<double>(share.targets));
-    result.loss.backward();
-    add_to(totals, result);
-  }
+  const Passes passes = make_passes(share);
+  graph_ ? graph_->run(passes, totals) : run_passes(passes, totals);
   sum_over_mesh(totals);
   totals[kNorm].copy_(optimizer_.step(job_.optimizer.clip));
-  engine_.zero_grad();
   return {totals, share.targets, share.tokens};
 }
 

@@ -4,6 +4,7 @@
 #include "shardwright/optim/adamw.h"
 #include "train/batch.h"
 #include "train/job.h"
+#include "train/step_graph.h"
 
 namespace shardwright {
 
@@ -58,6 +59,8 @@ class StepRunner {
   };
 
   Share take_share(SampleOrder& order, int64_t position, int64_t count, int64_t micro_batch) const;
+  Passes make_passes(const Share& share) const;
+  void run_passes(const Passes& passes, const at::Tensor& totals);
   at::Tensor new_totals() const;
   void sum_over_mesh(const at::Tensor& totals) const;
 
@@ -68,6 +71,7 @@ class StepRunner {
   Decoder& decoder_;
   AdamW& optimizer_;
   BatchMaker batches_;
+  std::optional<StepGraph> graph_;
 };
 
 }  // namespace shardwright
