@@ -7,5 +7,6 @@ shardwright_layer(optim
 
 # GCC vectorises these loops only at -O3. Without fused multiply-adds, the bits depend on neither
 # the vector width nor where a shard starts.
-set_source_files_properties(adamw_update_cpu.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+set_source_files_properties(adamw_update_cpu.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CONFIG:Release>:-O3>;-ffp-contract=off")
 set_source_files_properties(cuda/adamw.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
