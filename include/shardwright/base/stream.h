@@ -16,7 +16,9 @@ class Event {
  public:
   /// Blocks the host until the device has reached the point.
   void synchronize() const;
-  /// Blocks likewise. Both events must come from record_time().
+  /// Whether it has, without waiting.
+  bool is_reached() const { return !event_ || event_->query(); }
+  /// Blocks until it has. Both events must come from record_time().
   double seconds_since(const Event& earlier) const;
 
  private:
