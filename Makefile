@@ -12,12 +12,14 @@ LLVM_VERSION ?= 22
 BIN := $(VENV)/bin
 BUILD_PACKAGES := ccache clang cmake g++ libgmock-dev libgtest-dev libxxhash-dev ninja-build \
   nlohmann-json3-dev python3-dev python3-venv
+TEST_PACKAGES := iproute2
 LINT_PACKAGES := clang-format clang-$(LLVM_VERSION) clang-tidy-$(LLVM_VERSION)
 REQUIREMENTS = import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*p["dependencies"], *p["optional-dependencies"]["dev"], sep="\n")
 NATIVE_FILES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: build demo recipe test lint format bench fuzz test-newest-torch check-install check-gpu carry
+.PHONY: build demo recipe test lint format bench sanitize soak fuzz test-newest-torch \
+  check-install check-gpu carry
 
 build: $(VENV)/.ready
 	scripts/install-system-packages $(BUILD_PACKAGES)
@@ -43,12 +45,14 @@ recipe: build
 	$(BIN)/python examples/ask.py runs/lora/final "Who are you?"
 
 test: build
+	scripts/install-system-packages $(TEST_PACKAGES)
 	cmake --build $(BUILD) --parallel $(shell nproc)
 	ctest --test-dir $(BUILD) --output-on-failure --timeout 600
 	CXX=$(COMPILER) $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 lint: build
 	scripts/install-system-packages $(LINT_PACKAGES)
+	$(BIN)/python scripts/check-layers
 	clang-format --dry-run --Werror $(NATIVE_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -66,6 +70,13 @@ bench: build
 	$(BIN)/python benchmarks/context.py
 	cmake --build $(BUILD) --target attention_balance && $(BUILD)/benchmarks/attention_balance
 	$(BIN)/python benchmarks/checkpoint.py --folder $(BUILD)
+
+sanitize: $(VENV)/.ready
+	scripts/install-system-packages libclang-rt-dev
+	scripts/sanitize $(BIN)/python $(BUILD)-sanitize
+
+soak: build
+	$(BIN)/python scripts/soak.py
 
 fuzz: build
 	scripts/install-system-packages libclang-rt-dev
