@@ -1,45 +1,56 @@
 """Makes the fields of Settings the flags of a command and the keys of its YAML file."""
 
-import difflib
 import inspect
-import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
-import yaml
 
+from shardwright.cli.config_file import Entry, check_is_first, read_config
+from shardwright.cli.spelling import check_spelling, nearest
 from shardwright.errors import InputError
 from shardwright.train.settings import Settings, flag_of
 
 _FIELDS = inspect.signature(Settings).parameters
-_PATH_LISTS = ("data", "eval_data")
-_NAME_LISTS = ("lora_targets", "sub_modules_to_wrap", "allow_change")
-_SWITCHES = ("pack", "shuffle", "reshard_after_forward")
+_TYPES = get_type_hints(Settings)
+_LISTS = [name for name, kind in _TYPES.items() if list[str] in (kind, *get_args(kind))]
+_TUPLES = [name for name, kind in _TYPES.items() if get_origin(kind) is tuple]
+_SWITCHES = [
+    name for name, kind in _TYPES.items() if kind == bool | None or _FIELDS[name].default is True
+]
+_SPLIT_AT_COMMAS = ("lora_targets", "sub_modules_to_wrap", "allow_change")
+_TAKE_JSON = ("rope_scaling",)
+_NOTES_KEY = "record"  # of a run's settings.yaml: what it holds beside the flags
+
+
+def run_command(app: typer.Typer, arguments: list[str]) -> None:
+    command, arguments = typer.main.get_command(app), spell_out(arguments)
+    check_spelling(command, arguments)
+    command(arguments, prog_name="shardwright")
 
 
 def with_settings(
-    run: Callable[[Settings], None], only: tuple[str, ...] = tuple(_FIELDS)
+    run: Callable[..., None], only: tuple[str, ...] = tuple(_FIELDS)
 ) -> Callable[..., None]:
-    """A typer command that passes its flags to `run`."""
+    """A typer command that passes Settings to `run`. Its further parameters are flags too."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    own = [each.replace(kind=keyword) for each in inspect.signature(run).parameters.values()][1:]
 
     def command(config: Path | None, **values: Any) -> None:
-        for name in _NAME_LISTS:
+        own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
+        for name in _SPLIT_AT_COMMAS:
             if values.get(name):
                 values[name] = [part for item in values[name] for part in item.split(",") if part]
-        run(Settings(**values))
+        run(Settings(**values), **own_values)
 
     option = typer.Option(
         is_eager=True, callback=_use_config, help="A YAML file with flags as keys; flags win."
     )
     config = inspect.Parameter(
-        "config",
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[Path | None, option],
+        "config", keyword, default=None, annotation=Annotated[Path | None, option]
     )
-    parameters = [config, *(_FIELDS[name] for name in only)]
+    parameters = [config, *own, *(_FIELDS[name] for name in only)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     command.__doc__ = run.__doc__
@@ -48,7 +59,7 @@ def with_settings(
 
 def spell_out(arguments: list[str]) -> list[str]:
     """Accepts `--data a b`, as a shell's glob gives it, and `--pack false`."""
-    lists = {flag_of(name) for name in _PATH_LISTS + _NAME_LISTS}
+    lists = {flag_of(name) for name in _LISTS}
     switches = {flag_of(name) for name in _SWITCHES}
     spelled: list[str] = []
     for argument in arguments:
@@ -63,32 +74,43 @@ def spell_out(arguments: list[str]) -> list[str]:
 
 
 def _use_config(context: typer.Context, path: Path | None) -> Path | None:
-    """The file's values become the flags' defaults, and so are converted and checked as flags."""
-    if path is not None:
-        entries = _read_yaml(path).items()
-        context.default_map = dict(
-            _as_flag(str(key), value, path) for key, value in entries if value is not None
-        )
+    """The file's values become the flags' defaults. One file serves every command."""
+    if path is None:
+        return None
+    options = {option.name: option for option in context.command.params}
+    defaults: dict[str, Any] = {}
+    seen: dict[str, Entry] = {}
+    for entry in read_config(path):
+        if entry.key == _NOTES_KEY:
+            continue
+        name, is_negated = _field_of(entry)
+        check_is_first(entry, name, seen)
+        if name in options and not entry.is_null():
+            value = _value_of(entry, name)
+            try:
+                converted = options[name].process_value(context, value)
+            except typer.BadParameter as error:
+                raise entry.refusal(f"cannot be {value!r}: {error.message}") from None
+            defaults[name] = not converted if is_negated else value
+    context.default_map = defaults
     return path
 
 
-def _read_yaml(path: Path) -> dict[Any, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"cannot read --config {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"--config {path} must hold lines of the form `flag: value`")
-    return content
-
-
-def _as_flag(key: str, value: Any, path: Path) -> tuple[str, Any]:
-    name = key.lstrip("-").replace("-", "_")
-    if name.startswith("no_") and name[3:] in _SWITCHES and isinstance(value, bool):
-        return name[3:], not value
+def _field_of(entry: Entry) -> tuple[str, bool]:
+    name = entry.key.lstrip("-").replace("-", "_")
+    if name.startswith("no_") and name[3:] in _SWITCHES:
+        return name[3:], True
     if name not in _FIELDS:
-        nearest = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0)[0]
-        raise InputError(f"{path} has the unknown key {key}: the nearest is {flag_of(nearest)[2:]}")
-    if name in (*_PATH_LISTS, *_NAME_LISTS, "betas"):
-        return name, [str(item) for item in (value if isinstance(value, list) else [value])]
-    return name, json.dumps(value) if isinstance(value, dict) else str(value)
+        keys = [flag_of(key)[2:] for key in (*_FIELDS, *(f"no_{each}" for each in _SWITCHES))]
+        raise InputError(
+            f"{entry.place} has the unknown key {entry.key}: the nearest is {nearest(name, keys)}"
+        )
+    return name, False
+
+
+def _value_of(entry: Entry, name: str) -> str | list[str]:
+    if name in _TUPLES:
+        return " ".join(entry.several()).replace(",", " ").split()
+    if name in _LISTS:
+        return entry.several()
+    return entry.as_json() if name in _TAKE_JSON else entry.one()
