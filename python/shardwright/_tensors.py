@@ -1,6 +1,7 @@
 """Treats a DTensor and a plain tensor alike."""
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 
@@ -9,14 +10,15 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def shard_rows(rows: int, rank: int, ranks: int) -> slice:
-    """The rows that `rank` owns, as Shard(0) cuts them. The last ranks may own none."""
-    most = -(-rows // ranks)
+def rows_on(mesh: DeviceMesh, rows: int) -> slice:
+    """This rank's, as Shard(0) cuts them over the last dimension. The last ranks may own none."""
+    last = mesh.ndim - 1
+    rank, most = mesh.get_local_rank(last), -(-rows // mesh.size(last))
     return slice(min(rows, most * rank), min(rows, most * (rank + 1)))
 
 
-def own_rows(tensor: DTensor) -> slice:
-    """This rank's rows of a DTensor that is cut along dimension 0 by its mesh's last dimension."""
-    mesh = tensor.device_mesh
-    last = mesh.ndim - 1
-    return shard_rows(tensor.shape[0], mesh.get_local_rank(last), mesh.size(last))
+def own_rows(tensor: torch.Tensor) -> slice | None:
+    """This rank's rows of a sharded parameter. None for a plain tensor or a scalar."""
+    if isinstance(tensor, DTensor) and tensor.ndim > 0:
+        return rows_on(tensor.device_mesh, tensor.shape[0])
+    return None

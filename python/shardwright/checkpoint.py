@@ -12,16 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwright._extension import native
+from shardwright._optimizer_state import STATE_KEYS, State, make_room, settings_of, states_of
 from shardwright._tensors import local_of, own_rows
 from shardwright.errors import InputError, UnsupportedError
 from shardwright.fsdp.link import Link
 from shardwright.fsdp.parameters import is_cut_over
-from shardwright.fsdp.tree import units_under
-from shardwright.fsdp.unit import Unit
-from shardwright.optim import fresh_state
-
-_STATE = ("exp_avg", "exp_avg_sq", "step")
-_State = dict[str, torch.Tensor]
+from shardwright.fsdp.unit import Unit, sharded_units
 
 _checkpointers: weakref.WeakKeyDictionary[Link, dict[str, "native.checkpoint.Checkpointer"]] = (
     weakref.WeakKeyDictionary()
@@ -52,12 +48,12 @@ def save(
     """
     root = _root_of(model)
     tensors, aliases = _named_tensors(model, root)
-    states = _states(optimizer, tensors) if optimizer else {}
+    states = states_of(optimizer, tensors) if optimizer else {}
     metadata = native.checkpoint.Metadata(
         step=step,
         optimizer=type(optimizer).__name__.lower() if optimizer else "",
         aliases=aliases,
-        run=_to_json({"param_groups": _settings(optimizer)} if optimizer else {}, "param_groups"),
+        run=_to_json({"param_groups": settings_of(optimizer)} if optimizer else {}, "param_groups"),
         extra=_to_json(extra or {}, "extra"),
     )
     pieces = [_piece(name, tensor, states.get(name)) for name, tensor in tensors.items()]
@@ -74,7 +70,7 @@ def load(
     """
     root = _root_of(model)
     tensors, _ = _named_tensors(model, root)
-    states, settings = _make_room(path, optimizer, tensors) if optimizer else ({}, [])
+    states, settings = make_room(path, optimizer, tensors) if optimizer else ({}, [])
     for name, tensor in tensors.items():
         if tensor.is_meta:
             raise InputError(f"{name} is on the meta device: call model.to_empty(device=...) first")
@@ -89,9 +85,7 @@ def load(
 
 
 def _root_of(model: nn.Module) -> Unit:
-    units = units_under(model)
-    if not units:
-        raise InputError("the model is not sharded: call fully_shard or auto_shard on it first")
+    units = sharded_units(model)
     if any(unit.link is not units[-1].link for unit in units):
         raise UnsupportedError("the model lies on several meshes: use torch.distributed.checkpoint")
     return units[-1]
@@ -125,78 +119,15 @@ def _named_tensors(model: nn.Module, root: Unit) -> tuple[dict[str, torch.Tensor
     return tensors, aliases
 
 
-def _piece(name: str, tensor: torch.Tensor, state: _State | None) -> "native.checkpoint.Piece":
-    rows = own_rows(tensor) if isinstance(tensor, DTensor) and tensor.ndim > 0 else None
+def _piece(name: str, tensor: torch.Tensor, state: State | None) -> "native.checkpoint.Piece":
+    rows = own_rows(tensor)
     return native.checkpoint.Piece(
         name,
         local_of(tensor).detach(),
-        *([local_of(state[key]) for key in _STATE] if state else []),
+        *([local_of(state[key]) for key in STATE_KEYS] if state else []),
         shape=tensor.shape,
         rows=None if rows is None else (rows.start, rows.stop),
     )
-
-
-def _optimized(optimizer: Optimizer, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    names = {id(tensor): name for name, tensor in tensors.items()}
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if any(id(parameter) not in names for parameter in parameters):
-        raise InputError(
-            "the optimizer holds a parameter that the model does not: make it after sharding"
-        )
-    return {names[id(parameter)]: parameter for parameter in parameters}
-
-
-def _states(optimizer: Optimizer, tensors: dict[str, torch.Tensor]) -> dict[str, _State]:
-    found = {name: optimizer.state.get(p) for name, p in _optimized(optimizer, tensors).items()}
-    states = {name: state for name, state in found.items() if state}
-    for name, state in states.items():
-        if set(state) != set(_STATE):
-            raise UnsupportedError(
-                f"the optimizer keeps {', '.join(state)} for {name}, and only Adam's state can be "
-                "saved: use torch.distributed.checkpoint"
-            )
-    return states
-
-
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """The numbers of each group, such as the rate; not how the optimizer is implemented."""
-    return [
-        {
-            key: value.item() if isinstance(value, torch.Tensor) else value
-            for key, value in group.items()
-            if isinstance(value, int | float | tuple | torch.Tensor) and not isinstance(value, bool)
-        }
-        for group in optimizer.param_groups
-    ]
-
-
-def _make_room(
-    path: str | os.PathLike[str], optimizer: Optimizer, tensors: dict[str, torch.Tensor]
-) -> tuple[dict[str, _State], list[dict[str, Any]]]:
-    """State for each parameter that has some in the checkpoint, and the groups' settings."""
-    reader = native.checkpoint.Reader(path)
-    stored = {info.name for info in reader.tensors() if info.has_moments}
-    if not stored and not reader.metadata.optimizer:
-        raise InputError(f"{path} holds no optimizer state: load it without the optimizer")
-    settings = json.loads(reader.metadata.run).get("param_groups", [])
-    if settings and len(settings) != len(optimizer.param_groups):
-        raise InputError(
-            f"{path} was saved with {len(settings)} parameter groups, and the optimizer has "
-            f"{len(optimizer.param_groups)}: make it as before, or load without it"
-        )
-    if stored and "betas" not in optimizer.defaults:
-        raise InputError(
-            f"{path} holds Adam's state, which {type(optimizer).__name__} cannot use: load it "
-            "without the optimizer"
-        )
-    present = _states(optimizer, tensors)
-    on_device = bool(optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
-    states = {
-        name: present.get(name) or fresh_state(parameter, step_on_device=on_device)
-        for name, parameter in _optimized(optimizer, tensors).items()
-        if name in stored
-    }
-    return states, settings
 
 
 def _to_json(value: object, what: str) -> str:

@@ -84,8 +84,7 @@ void Team::check_shared(FileSystem& files, const Path& file) const {
     if (appears(files, file)) return;
     fail<InputError>(
         "this rank does not see the files that rank 0 has in {}. Give all ranks the same folder, "
-        "on "
-        "a file system that they share.",
+        "on a file system that they share.",
         file.parent_path().string());
   });
 }

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwright.errors import InputError
 from shardwright.fsdp.api import fully_shard
-from shardwright.fsdp.parameters import sites_of
+from shardwright.fsdp.parameters import sites_of, uses_of
 from shardwright.fsdp.unit import unit_of
 
 logger = logging.getLogger("shardwright")
@@ -108,14 +108,11 @@ def _keep_ties_together(model: nn.Module, blocks: list[nn.Module]) -> list[list[
     home = dict.fromkeys(model.modules(), model)
     for block in blocks:
         home.update(dict.fromkeys(block.modules(), block))
-    users: dict[int, list[nn.Module]] = {}
-    for module in model.modules():
-        for site in sites_of(module):
-            users.setdefault(id(site.get()), []).append(home[module])
+    uses = uses_of(site for module in model.modules() for site in sites_of(module))
 
     groups = {block: {block} for block in (model, *blocks)}
-    for tied in users.values():
-        merged = set().union(*(groups[block] for block in tied))
+    for tied in uses.values():
+        merged = set().union(*(groups[home[site.module]] for site in tied))
         groups.update(dict.fromkeys(merged, merged))
     units: dict[int, list[nn.Module]] = {}
     for block in blocks:

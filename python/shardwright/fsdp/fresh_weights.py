@@ -5,13 +5,11 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardwright._tensors import local_of, own_rows
-from shardwright.errors import InputError
 from shardwright.fsdp.parameters import own_modules, sites_of
-from shardwright.fsdp.tree import units_under
 from shardwright.fsdp.unfilled import mark_unfilled, tensors_of
+from shardwright.fsdp.unit import sharded_units
 
 
 def materialize(
@@ -23,9 +21,7 @@ def materialize(
     on the CPU. The default is the module's `reset_parameters`. Only one module is whole at a time,
     and what stays unfilled is named by the first forward.
     """
-    units = units_under(model)
-    if not units:
-        raise InputError("the model is not sharded: call fully_shard or auto_shard on it first")
+    units = sharded_units(model)
     device = units[-1].shard_device
     model._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
     for unit in units:
@@ -65,5 +61,4 @@ def _fill(module: nn.Module, init: Callable[[nn.Module], object]) -> None:
 def _keep_own_rows(parameter: torch.Tensor, whole: torch.Tensor) -> None:
     if whole.isnan().all():  # another module that shares it may have filled it
         return
-    is_cut = isinstance(parameter, DTensor) and parameter.ndim > 0
-    local_of(parameter).copy_(whole[own_rows(parameter)] if is_cut else whole)  # type: ignore[arg-type]
+    local_of(parameter).copy_(whole[own_rows(parameter) or ...])

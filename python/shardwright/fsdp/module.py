@@ -10,9 +10,8 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
 from shardwright.errors import InputError, UnsupportedError
 from shardwright.fsdp.stale import reshard_after_steps
-from shardwright.fsdp.tree import units_under
 from shardwright.fsdp.unfilled import mark_unfilled, tensors_of
-from shardwright.fsdp.unit import UNIT_KEY, Unit, unit_of
+from shardwright.fsdp.unit import UNIT_KEY, Unit, unit_of, units_under
 
 
 class ShardedModule(FSDPModule):

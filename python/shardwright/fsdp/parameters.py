@@ -1,6 +1,6 @@
 """Finds the parameters of a unit, and cuts them into DTensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwright._tensors import shard_rows
+from shardwright._tensors import rows_on
 from shardwright.errors import InputError, UnsupportedError
 
 # From a parameter that was cut to its DTensor, for the modules of later units that share it.
@@ -30,6 +30,9 @@ class Site(NamedTuple):
 
     def set(self, parameter: Any) -> None:
         self.module._parameters[self.key] = parameter
+
+    def name(self, paths: dict[nn.Module, str]) -> str:
+        return f"{paths.get(self.module, '')}.{self.key}".lstrip(".")
 
 
 def own_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -49,6 +52,14 @@ def own_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
 
 def sites_of(module: nn.Module) -> Iterator[Site]:
     return (Site(module, key) for key, value in module._parameters.items() if value is not None)
+
+
+def uses_of(sites: Iterable[Site]) -> dict[int, list[Site]]:
+    """The sites of each parameter, under its id."""
+    uses: dict[int, list[Site]] = {}
+    for site in sites:
+        uses.setdefault(id(site.get()), []).append(site)
+    return uses
 
 
 def placements_of(parameter: torch.Tensor, mesh: DeviceMesh) -> tuple[Placement, ...]:
@@ -91,8 +102,7 @@ def cut(parameter: nn.Parameter, mesh: DeviceMesh, device: torch.device, pin: bo
     if parameter not in _replacements:
         rows = parameter.detach()
         if rows.ndim > 0:
-            last = mesh.ndim - 1
-            rows = rows[shard_rows(len(rows), mesh.get_local_rank(last), mesh.size(last))]
+            rows = rows[rows_on(mesh, len(rows))]
         place = rows.device if rows.is_meta else device
         local = torch.empty(
             rows.shape, dtype=rows.dtype, device=place, pin_memory=pin and not rows.is_meta

@@ -1,10 +1,8 @@
 """Keeps state_dict() and load_state_dict() on the sharded parameters, and ties tied."""
 
-from typing import Any
-
 from torch import nn
 
-from shardwright.fsdp.parameters import Site, sites_of
+from shardwright.fsdp.parameters import Site, sites_of, uses_of
 from shardwright.fsdp.unit import Unit
 
 
@@ -18,10 +16,7 @@ class StateDictHooks:
 
     def _before_load(self, module: nn.Module) -> None:
         self._unit.tree.reshard()
-        uses: dict[Any, list[Site]] = {}
-        for submodule in module.modules():
-            for site in sites_of(submodule):
-                uses.setdefault(id(site.get()), []).append(site)
+        uses = uses_of(site for part in module.modules() for site in sites_of(part))
         self._ties = [(sites[0].get(), sites) for sites in uses.values() if len(sites) > 1]
 
     def _after_load(self) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwright._tensors import local_of
 from shardwright.errors import InputError
-from shardwright.fsdp.parameters import own_modules
+from shardwright.fsdp.parameters import Site, own_modules
 from shardwright.fsdp.unit import Unit
 
 _MOST_NAMED = 12
@@ -32,7 +32,7 @@ def check_filled(units: list[Unit], paths: dict[nn.Module, str]) -> None:
     if not suspects:
         return
     mine = [
-        f"{paths.get(module, '')}.{key}".lstrip(".")
+        Site(module, key).name(paths)
         for unit in suspects
         for module in own_modules(unit.modules)
         for key, tensor in tensors_of(module)

@@ -1,6 +1,7 @@
 """What one call of fully_shard leaves behind."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from shardwright._extension import native
-from shardwright.errors import UnsupportedError
+from shardwright.errors import InputError, UnsupportedError
 from shardwright.fsdp.casting import convert
 from shardwright.fsdp.link import Link
 from shardwright.fsdp.parameters import Site
@@ -110,3 +111,24 @@ class _ArgumentsOfCall(tuple[Any, ...]):
 def unit_of(module: nn.Module) -> Unit | None:
     # Not getattr: wrappers such as PEFT's and torch.compile's would answer for their contents.
     return vars(module).get(UNIT_KEY)
+
+
+def units_under(*modules: nn.Module) -> list[Unit]:
+    """Inner units come first, and otherwise the order is the model's."""
+    seen: set[nn.Module] = set()
+
+    def visit(module: nn.Module) -> Iterator[Unit]:
+        seen.add(module)
+        for child in module.children():
+            if child not in seen:
+                yield from visit(child)
+        if (unit := unit_of(module)) is not None:
+            yield unit
+
+    return list(dict.fromkeys(unit for module in modules for unit in visit(module)))
+
+
+def sharded_units(model: nn.Module) -> list[Unit]:
+    if units := units_under(model):
+        return units
+    raise InputError("the model is not sharded: call fully_shard or auto_shard on it first")

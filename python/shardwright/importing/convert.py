@@ -17,6 +17,7 @@ from shardwright.importing.pytorch import PyTorchSource
 from shardwright.importing.source import MOMENTS, Parameter, Source
 from shardwright.importing.store import Store
 from shardwright.importing.target import read_target
+from shardwright.plain_text import plain
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Imported:
     def __str__(self) -> str:
         held = "weights and AdamW state" if self.has_optimizer else "weights"
         summary = f"imported the {held} of step {self.step} ({self.source}) to {self.path}"
-        return "\n".join([summary, *(f"note: {note}" for note in self.notes)])
+        return plain("\n".join([summary, *(f"note: {note}" for note in self.notes)]))
 
 
 def import_checkpoint(

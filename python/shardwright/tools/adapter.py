@@ -1,4 +1,4 @@
-"""A LoRA checkpoint as a PEFT adapter, or merged into the base model that it names."""
+"""Merges a LoRA checkpoint into the base model that it names."""
 
 import json
 from dataclasses import replace
@@ -11,31 +11,16 @@ from safetensors import safe_open
 from shardwright._C.checkpoint import Reader
 from shardwright.errors import InputError
 from shardwright.fingerprint import fingerprint
-from shardwright.hub import asset_files, locate_model
-from shardwright.tools.output import staged_folder
-from shardwright.tools.streaming import DTYPES, LazyTensor, write_safetensors
+from shardwright.hub import locate_model
+from shardwright.json_files import read_object
+from shardwright.tools.streaming import DTYPES, LazyTensor
+from shardwright.train.lora import CONFIG_NAME
 
-ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def is_adapter(reader: Reader) -> bool:
-    return ADAPTER_CONFIG in reader.asset_names()
-
-
-def export_peft(reader: Reader, out: Path) -> None:
-    if not is_adapter(reader):
-        raise InputError(f"{reader.path} holds no adapter: use --format hf")
-    tensors = [
-        LazyTensor(f"base_model.model.{t.name}", t.shape, t.dtype(), partial(reader.read, t.name))
-        for t in reader.tensors()
-    ]
-    with staged_folder(out, ADAPTER_CONFIG, _earlier_adapter) as folder:
-        # With a config.json, transformers would take the folder for a whole model.
-        for name in set(reader.asset_names()) - {"config.json"}:
-            (folder / name).write_bytes(reader.read_asset(name))
-        write_safetensors(folder / _ADAPTER_WEIGHTS, tensors, {})
+    return CONFIG_NAME in reader.asset_names()
 
 
 def merged_weights(reader: Reader, model: str | None) -> list[LazyTensor]:
@@ -43,7 +28,7 @@ def merged_weights(reader: Reader, model: str | None) -> list[LazyTensor]:
     weights = {tensor.name: tensor for file in _base_files(reader, model) for tensor in _in(file)}
     if json.loads(reader.read_asset("config.json")).get("tie_word_embeddings") and _HEAD in weights:
         weights.setdefault(_EMBEDDING, replace(weights.pop(_HEAD), name=_EMBEDDING))
-    config = json.loads(reader.read_asset(ADAPTER_CONFIG))
+    config = json.loads(reader.read_asset(CONFIG_NAME))
     for layer in {info.name.partition(".lora_")[0] for info in reader.tensors()}:
         if (base := weights.get(f"{layer}.weight")) is None:
             raise InputError(f"the base model has no {layer}.weight: use --format peft")
@@ -67,7 +52,7 @@ def _base_files(reader: Reader, model: str | None) -> list[Path]:
         raise InputError(f"{error}\nThat is the adapter's base; --model gives its place.") from None
     files = [folder / "model.safetensors"]
     if not files[0].exists() and (index := folder / "model.safetensors.index.json").exists():
-        files = sorted({folder / f for f in json.loads(index.read_bytes())["weight_map"].values()})
+        files = sorted({folder / f for f in read_object(index)["weight_map"].values()})
     if not all(file.is_file() for file in files) or fingerprint(files) != source["hash"]:
         raise InputError(
             f"{folder} does not hold the weights that {reader.path} was trained on: give their "
@@ -96,14 +81,3 @@ def _read(file: Path, name: str) -> torch.Tensor:
     with safe_open(file, "pt") as opened:
         tensor: torch.Tensor = opened.get_tensor(name)
     return tensor
-
-
-def _earlier_adapter(folder: Path) -> list[Path]:
-    if (folder / "config.json").exists():
-        raise InputError(f"{folder} holds a whole model: export the adapter to another folder")
-    if not (folder / ADAPTER_CONFIG).exists() and (assets := asset_files(folder)):
-        raise InputError(
-            f"{assets[0]} is not part of an earlier export and would be lost: move it away, or "
-            "export to another folder"
-        )
-    return [folder / _ADAPTER_WEIGHTS, folder / "adapter_model.bin", *asset_files(folder)]

@@ -8,11 +8,12 @@ import torch
 
 from shardwright._C.checkpoint import Reader
 from shardwright.errors import InputError
-from shardwright.tools.adapter import export_peft, is_adapter
+from shardwright.output import staged_file
+from shardwright.tools.adapter import is_adapter
 from shardwright.tools.export_dcp import export_dcp
 from shardwright.tools.export_hf import export_hf
+from shardwright.tools.export_peft import export_peft
 from shardwright.tools.locate import open_checkpoint
-from shardwright.tools.output import staged_file
 from shardwright.tools.streaming import LazyTensor, write_safetensors
 
 _STATE_PREFIXES = {"weight": "param", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}

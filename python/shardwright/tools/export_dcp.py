@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardwright._C.checkpoint import Reader, TensorInfo
-from shardwright.tools.output import staged_folder
+from shardwright.output import staged_folder
 
 
 def export_dcp(reader: Reader, out: Path) -> None:

@@ -11,10 +11,11 @@ import torch
 
 from shardwright._C.checkpoint import Reader
 from shardwright.errors import InputError
-from shardwright.hub import asset_files
-from shardwright.tools.adapter import ADAPTER_CONFIG, is_adapter, merged_weights
-from shardwright.tools.output import staged_folder
+from shardwright.output import staged_folder
+from shardwright.tools.adapter import is_adapter, merged_weights
+from shardwright.tools.assets import replaceable_assets, write_assets
 from shardwright.tools.streaming import LazyTensor, write_safetensors
+from shardwright.train.lora import CONFIG_NAME
 
 FILE_BYTES = 5 * 10**9
 
@@ -64,8 +65,7 @@ def _in_dtype(weight: LazyTensor, dtype: torch.dtype | None) -> LazyTensor:
 def _write_model(reader: Reader, weights: list[LazyTensor], out: Path, file_bytes: int) -> None:
     files = _into_files(weights, file_bytes)
     with staged_folder(out, "config.json", _earlier_model) as folder:
-        for name in set(reader.asset_names()) - {ADAPTER_CONFIG}:
-            (folder / name).write_bytes(reader.read_asset(name))
+        write_assets(reader, folder, but=CONFIG_NAME)
         for name, tensors in files.items():
             write_safetensors(folder / name, tensors, {})
         if len(files) > 1:
@@ -113,9 +113,4 @@ def _earlier_model(folder: Path) -> list[Path]:
                 f"{file} could be loaded in place of the new weights: move it away, or export to "
                 "another folder"
             )
-    if not ours and (assets := asset_files(folder)):
-        raise InputError(
-            f"{assets[0]} is not part of an earlier export and would be lost: move it away, or "
-            "export to another folder"
-        )
-    return ours + asset_files(folder)
+    return ours + replaceable_assets(folder, is_an_export=bool(ours))

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch  # noqa: F401  (loads the libraries that the extension needs)
-
 from shardwright._C.checkpoint import Reader, committed_steps, is_checkpoint
 from shardwright.errors import InputError
 

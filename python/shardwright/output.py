@@ -1,4 +1,4 @@
-"""Puts an export in place only once it is whole, and never beside an older one's files."""
+"""Puts a command's output in place only once it is whole, and never beside an older one's files."""
 
 import os
 import shutil
