@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import tensorboard.summary.writer.record_writer  # noqa: F401  (so that no fork has to load it)
 import torch
 import torch.distributed.launcher
 import transformers

@@ -2,15 +2,17 @@
 
 import signal
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import typer
 
 import shardwright
 from shardwright._native import check_installed_torch
 from shardwright.cli import checkpoint
-from shardwright.cli.flags import spell_out, with_settings
+from shardwright.cli.flags import run_command, with_settings
+from shardwright.cli.report import report
 from shardwright.errors import InputError, RunError, Stopped
+from shardwright.plain_text import plain
 from shardwright.train.settings import Settings
 
 _DOCTOR_FLAGS = (
@@ -32,11 +34,31 @@ def _stop_before_training(_number: int, _frame: object) -> None:
     raise Stopped("stopped while no rank was training: the same command goes on")
 
 
-def _bench(settings: Settings) -> None:
+def _bench(
+    settings: Settings,
+    fake_ranks: Annotated[
+        int | None,
+        typer.Option(min=1, max=2**20, help="Pose as rank 0 of this many, and send nothing."),
+    ] = None,
+    fake_backend: Annotated[
+        Literal["auto", "gloo", "nccl"],
+        typer.Option(help="What the fake group stands for; auto is the device's."),
+    ] = "auto",
+) -> None:
     """Time training steps on random weights and tokens. The last line is JSON."""
     from shardwright.train.bench import bench
 
-    bench(settings)
+    bench(settings, fake_ranks, fake_backend)
+
+
+def _plan(
+    settings: Settings,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+) -> None:
+    """Predict each rank's memory and traffic, with no GPU and no weights."""
+    from shardwright.train.plan import plan
+
+    plan(settings, as_json)
 
 
 def _doctor(settings: Settings) -> None:
@@ -66,19 +88,21 @@ app = typer.Typer(
 )
 app.command("train")(with_settings(_train))
 app.command("bench")(with_settings(_bench))
+app.command("plan")(with_settings(_plan))
 app.command("doctor")(with_settings(_doctor, _DOCTOR_FLAGS))
+app.command("report")(report)
 app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def _exit(status: int, message: str) -> NoReturn:
-    print(message, file=sys.stderr)
+    print(plain(message), file=sys.stderr)
     sys.exit(status)
 
 
 def main() -> None:
     try:
         check_installed_torch()
-        app(spell_out(sys.argv[1:]), prog_name="shardwright")
+        run_command(app, sys.argv[1:])
     except InputError as error:
         _exit(2, f"error: {error}")
     except (RunError, OSError, ImportError) as error:

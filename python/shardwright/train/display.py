@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shardwright.data import Counts
+from shardwright.plain_text import plain
 from shardwright.train.ranks import Event
 
 _ALL_STEPS_UP_TO = 1000
@@ -22,7 +23,7 @@ class Display:
             TextColumn("step"),
             MofNCompleteColumn(),
             BarColumn(),
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
         )
         self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
         self._total_steps = 0
@@ -43,10 +44,10 @@ class Display:
             self._bar.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(plain(text))
 
     def warn(self, text: str) -> None:
-        self._console.print(f"warning: {text}", style="yellow")
+        self._console.print(f"warning: {plain(text)}", style="yellow")
 
     def show_counts(self, flag: str, counts: Counts) -> None:
         self.say(
@@ -83,6 +84,8 @@ class Display:
         )
         self.say(f"run: {self._total_steps:,} steps, {plan['sequences']:,} sequences an epoch")
         if self._console.is_terminal:
+            for task in self._bar.task_ids:  # the ranks were restarted
+                self._bar.remove_task(task)
             self._bar.add_task("", total=self._total_steps, completed=self.steps_done)
             self._bar.start()
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from shardwright.errors import InputError, Stopped
+from shardwright.records.recorder import Recorder
+from shardwright.records.resolved import resolve
 from shardwright.train.dataset import prepare_data
 from shardwright.train.display import Display
 from shardwright.train.job import check_mesh, learning_rate, make_job
@@ -18,7 +20,8 @@ def train(settings: Settings) -> None:
     started = time.monotonic()
     out = required(settings.out, "out")
     required(settings.data, "data")
-    if settings.resume_from is not None and not settings.resume_from.is_dir():
+    # Several hosts check this when they meet, so that all hear which one lacks it.
+    if settings.resume_from and settings.host_range == (1, 1) and not settings.resume_from.is_dir():
         raise InputError(f"--resume-from {settings.resume_from} is no folder: check the path")
     with TemporaryDirectory(prefix="shardwright-assets-") as scratch, Display() as display:
         model = open_model(settings, Path(scratch))
@@ -32,8 +35,9 @@ def train(settings: Settings) -> None:
             f"at a peak rate of {learning_rate(settings, model):g}, "
             f"in {job['model']['dtype']} on {placement.device}"
         )
+        recorder = Recorder(out, resolve(settings, model, data, placement, job), display)
         try:
-            events = run_ranks(job, placement, display)
+            events = run_ranks(job, placement, recorder)
         except Stopped:
             raise Stopped(f"stopped and saved in {out}: the same command resumes the run") from None
     if "plan" not in events:  # only the first machine hears of the steps

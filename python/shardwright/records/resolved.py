@@ -1,0 +1,115 @@
+"""A run's settings with every default and automatic choice filled in, under the flags' names."""
+
+import math
+import platform
+import re
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import shardwright
+from shardwright._native import torch_version
+from shardwright.train.dataset import Data
+from shardwright.train.launch import Placement
+from shardwright.train.model import Model
+from shardwright.train.ranks import Event
+from shardwright.train.settings import Settings, flag_of
+
+_FORMAT_VERSION = 1
+# These belong to one command. In a file that is used again they would stop or excuse the next.
+_OF_ONE_COMMAND = ("stop_after", "allow_change", "node_rank")
+_PACKAGES = ("transformers", "tokenizers", "huggingface_hub", "jinja2", "datasets")
+
+
+def resolve(
+    settings: Settings, model: Model, data: Data, placement: Placement, job: dict[str, Any]
+) -> dict[str, Any]:
+    """Given to --config from any folder, the result resumes this run, or repeats it elsewhere."""
+    values = asdict(settings) | _of_model(model) | _of_job(job) | _of_ranks(settings, placement)
+    for name in ("data", "eval_data"):
+        values[name] = values[name] and [_absolute(source) for source in values[name]]
+    values["chat_template"] = settings.chat_template and _absolute(settings.chat_template)
+    # Evaluation takes rows beyond the default --seq-len whole, and would cut them at a given one.
+    if not data.evaluation or data.evaluation.counts.longest <= data.seq_len:
+        values["seq_len"] = data.seq_len
+
+    command = {name: values.pop(name) for name in _OF_ONE_COMMAND}
+    record = {
+        "format": _FORMAT_VERSION,
+        "command": {name: value for name, value in command.items() if value is not None},
+        "derived": {"seq_len": data.seq_len}
+        | ({} if settings.steps else {"epochs": job["data"]["epochs"]}),
+    }
+    return _for_yaml(values | {"record": record})  # type: ignore[no-any-return]
+
+
+def with_plan(resolved: dict[str, Any], plan: Event) -> dict[str, Any]:
+    """Adds what only the ranks know."""
+    # A resume compares a run's length as it was given, so what follows from it stands apart.
+    derived = resolved["record"]["derived"] | {
+        "steps": plan["total_steps"],
+        "warmup-steps": plan.get("warmup_steps"),
+        "ranks": math.prod(plan["mesh"]),
+        "shards": plan["mesh"][1],
+    }
+    record = resolved["record"] | {"derived": derived, "versions": _versions()}
+    chosen: dict[str, Any] = _for_yaml(plan.get("chosen", {}))
+    return resolved | chosen | {"record": record}
+
+
+def _of_model(model: Model) -> dict[str, Any]:
+    values = {"model": model.source["name"]}
+    if not Path(model.source["name"]).is_dir():
+        values["revision"] = model.source["revision"]
+    if model.lora.rank:
+        values |= {f"lora_{name}": value for name, value in asdict(model.lora).items()}
+    return values
+
+
+def _of_job(job: dict[str, Any]) -> dict[str, Any]:
+    model = job["model"]
+    return {
+        "lr": job["optimizer"]["lr"],
+        "dtype": "fp8" if model["fp8"] else {"F32": "fp32", "BF16": "bf16"}[model["dtype"]],
+        "sub_modules_to_wrap": model["sub_modules_to_wrap"] or ["DecoderLayer"],
+    }
+
+
+def _of_ranks(settings: Settings, placement: Placement) -> dict[str, Any]:
+    automatic = "exchange" if placement.device == "cpu" else "sum"
+    return {
+        "device": placement.device,
+        "nproc": None if placement.outer_ranks else placement.nproc,
+        "reduce": automatic if settings.reduce == "auto" else settings.reduce,
+    }
+
+
+def _absolute(source: str) -> str:
+    """Of a file, a glob or a token file's stem, with any weight. A hub name stays as it is."""
+    path = source.rpartition(":")[0] or source
+    is_local = any(Path(name).exists() for name in (source, path, f"{path}.idx"))
+    if source.startswith("~") or not (is_local or re.search(r"[*?[]", source)):
+        return source
+    return str(Path(source).absolute())
+
+
+def _versions() -> dict[str, str]:
+    versions = {
+        "shardwright": shardwright.__version__,
+        "python": platform.python_version(),
+        "torch": torch_version(),
+    }
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _for_yaml(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {flag_of(name)[2:]: _for_yaml(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_yaml(item) for item in value]
+    return str(value.absolute()) if isinstance(value, Path) else value
