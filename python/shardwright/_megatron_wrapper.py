@@ -12,7 +12,7 @@ from shardwright import _groups
 from shardwright._tensors import local_of
 from shardwright.errors import InputError, UnsupportedError
 from shardwright.fsdp.auto import Kind, matching, shard_blocks
-from shardwright.fsdp.tree import units_under
+from shardwright.fsdp.unit import units_under
 
 # The output layer stays in the root: backward starts with it, and fused losses read its weight.
 _DEFAULT_KINDS: list[Kind] = ["TransformerLayer", "LanguageModelEmbedding"]

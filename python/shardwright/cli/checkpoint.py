@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from shardwright.plain_text import plain
+
 app = typer.Typer(help="Describe, check and convert checkpoints.", no_args_is_help=True)
 
 Checkpoint = Annotated[
@@ -34,9 +36,9 @@ def inspect(
     if as_json:
         print(json.dumps(description))
         return
-    print(summary(description))
+    print(plain(summary(description)))
     if tensors:
-        print(f"\n{tensor_table(description)}")
+        print(plain(f"\n{tensor_table(description)}"))
 
 
 @app.command()
@@ -44,7 +46,7 @@ def verify(checkpoint: Checkpoint) -> None:
     """Check every checksum. Names each damaged file and exits 2."""
     from shardwright.tools.inspect import verify
 
-    print(verify(checkpoint))
+    print(plain(verify(checkpoint)))
 
 
 @app.command()
@@ -66,7 +68,7 @@ def export(
     """Convert a checkpoint for other tools, in one process and little memory."""
     from shardwright.tools.export import export
 
-    print(f"exported {export(checkpoint, out, format.value, model)} to {out}")
+    print(plain(f"exported {export(checkpoint, out, format.value, model)} to {out}"))
 
 
 @app.command("import")
@@ -84,4 +86,6 @@ def import_(
     """Convert another trainer's checkpoint, for `train --resume-from OUT`."""
     from shardwright.importing import import_checkpoint
 
-    print(import_checkpoint(source, out, model, weights_only=weights_only, revision=revision))
+    print(
+        plain(import_checkpoint(source, out, model, weights_only=weights_only, revision=revision))
+    )

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import shardwright
-from shardwright.fsdp.tree import units_under
+from shardwright.fsdp.unit import units_under
 
 WIDTH = 5
 
