@@ -13,12 +13,14 @@ using Dims = std::optional<DeviceMesh::Dims>;
 
 DeviceMesh* make_mesh(int rank, int size, at::Device device, c10::intrusive_ptr<c10d::Store> store,
                       const std::vector<std::pair<std::string, int>>& dims,
-                      std::chrono::milliseconds timeout) {
+                      std::chrono::milliseconds timeout, const std::string& sharp,
+                      const std::string& sharp_group) {
   std::vector<MeshDim> named;
   named.reserve(dims.size());
   for (const auto& [name, extent] : dims) named.push_back({name, extent});
   const py::gil_scoped_release without_gil;
-  return new DeviceMesh({rank, size, device, std::move(store), timeout}, named);
+  return new DeviceMesh({rank, size, device, std::move(store), timeout}, named,
+                        SharpOptions::named(sharp, sharp_group));
 }
 
 Group host_group(const DeviceMesh& mesh, const Dims& dims) {
@@ -49,12 +51,26 @@ ShardGroups* make_groups(at::Device device, c10d::Backend* shards, c10d::Backend
   return new ShardGroups{device, watched(shards), watched(replicas), host};
 }
 
+ShardGroups* own_groups(const DeviceMesh& mesh) {
+  const py::gil_scoped_release without_gil;
+  return new ShardGroups(ShardGroups::of(mesh));
+}
+
+std::pair<std::string, std::string> sharp_report(const DeviceMesh& mesh) {
+  const auto& [kind, summary] = mesh.sharp_report();
+  if (kind == SharpKind::none) return {"none", summary};
+  return {kind == SharpKind::nvlink ? "nvlink" : "infiniband", summary};
+}
+
 }  // namespace
 
 void bind_mesh(py::module_& module) {
   py::class_<DeviceMesh, GroupHolder<DeviceMesh>>(module, "DeviceMesh")
       .def(py::init(&make_mesh), py::arg("rank"), py::arg("size"), py::arg("device"),
-           py::arg("store"), py::arg("dims"), py::arg("timeout") = kDefaultTimeout)
+           py::arg("store"), py::arg("dims"), py::arg("timeout") = kDefaultTimeout,
+           py::arg("sharp") = "off", py::arg("sharp_group") = "shards")
+      .def("sharp_report", &sharp_report)
+      .def("shard_groups", &own_groups)
       .def("shape",
            [](const DeviceMesh& mesh) {
              std::vector<int> sizes;

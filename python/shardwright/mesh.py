@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch.distributed import device_mesh as torch_mesh
@@ -20,12 +20,25 @@ Dims = str | int | Sequence[str | int] | None
 """One dimension or several, by name or index. None is all."""
 
 
+class SharpReport(NamedTuple):
+    """What NCCL really chose for a mesh. The same on every rank."""
+
+    kind: str
+    """`infiniband`, `nvlink` or `none`."""
+    summary: str
+    """One line: the kind in use, or why none is, and any variable that conflicts."""
+
+
 class DeviceMesh:
     """All ranks of the job as a grid, with the last dimension over neighbouring ranks.
 
     `dims` maps names to sizes, as in `{"replicas": 2, "shards": -1}`, or lists sizes alone; one -1
     takes the ranks that are left. Every rank makes its meshes in the same order. Objects travel
     on host-side groups of the mesh's own, so they never wait for a device.
+
+    Unless `sharp` is "off", the group `sharp_group` asks the network's switches to do its
+    reductions, and `sharp_report` says what came of it. With "require", every rank raises
+    InputError if SHARP is not in use.
     """
 
     def __init__(
@@ -34,6 +47,8 @@ class DeviceMesh:
         *,
         device: torch.device | str | None = None,
         timeout: timedelta | None = None,
+        sharp: Literal["off", "auto", "require"] = "off",
+        sharp_group: Literal["shards", "replicas"] = "shards",
     ) -> None:
         world = _groups.default_group()
         natural = _groups.natural_device(world)
@@ -43,14 +58,20 @@ class DeviceMesh:
         self.device = natural if device is None else torch.device(device)
         self.dim_names = tuple(dims) if isinstance(dims, Mapping) else None
         self._ranks = world.size()
+        lacks_index = sharp != "off" and self.device.index is None
         self._native = native.DeviceMesh(
             self.rank,
             self._ranks,
-            self.device,
+            _groups.current_device(self.device.type) if lacks_index else self.device,
             _groups.fresh_store([world], natural),
             named,
             timeout or _groups.timeout_of(world, natural),
+            sharp,
+            sharp_group,
         )
+        self.sharp_report = SharpReport(*self._native.sharp_report())
+        # SHARP belongs to the communicator that asked for it, so sharded modules must use that one.
+        self._own_groups = None if sharp == "off" else self._native.shard_groups()
         self.shape = tuple(self._native.shape())
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 shardwright_layer(comm
   USES base
-  SOURCES device_mesh.cpp fake.cpp gloo.cpp group.cpp watchdog.cpp world.cpp
+  SOURCES bounded_store.cpp device_mesh.cpp fake.cpp gloo.cpp group.cpp nccl_log.cpp
+    nccl_seam.cpp sharp_probe.cpp status_board.cpp watchdog.cpp world.cpp
   CUDA_SOURCES device_backend_nccl.cpp
   NO_CUDA_SOURCES device_backend_none.cpp)
 set_source_files_properties(gloo.cpp PROPERTIES

@@ -8,7 +8,6 @@ namespace shardwright {
 
 /// `members` describes the group alone: its ranks, and a store under a prefix of its own.
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const World& members);
-c10::intrusive_ptr<c10d::Backend> make_device_backend(const World& members);
 
 /// The back end that this build has for a device ("nccl 2.28.9"), or empty.
 std::string device_backend_version();

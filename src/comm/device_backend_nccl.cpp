@@ -8,28 +8,63 @@ using TorchNccl = c10d::ProcessGroupNCCL;
 using TorchNccl = c10d::nccl2::ProcessGroupNCCL;
 #endif
 
-#include "base/check.h"
-#include "comm/backends.h"
+#include <dlfcn.h>
+
+#include "comm/nccl_seam.h"
 
 namespace shardwright {
+namespace {
 
-c10::intrusive_ptr<c10d::Backend> make_device_backend(const World& members) {
-  if (!members.device.is_cuda()) {
-    fail<InputError>("no back end is built in for {}: pass process groups of your own",
-                     members.device.str());
-  }
-  // High priority, so that a collective's kernel gets onto a GPU that compute keeps full.
-  auto options = TorchNccl::Options::create(/*is_high_priority_stream=*/true);
-  options->timeout = members.timeout;
-  auto backend =
-      c10::make_intrusive<TorchNccl>(members.store, members.rank, members.size, std::move(options));
-  // Connecting now keeps a failure at start-up, and coalesced calls need a live communicator.
-  backend->eagerConnectSingleDevice(members.device);
-  return backend;
+/// At its own timeout the back end aborts the process, so the watchdog must have spoken by then.
+constexpr auto kTimeForDiagnosis = std::chrono::seconds(30);
+
+/// From the NCCL that torch has loaded. Null if it lacks `name`, or is linked into torch.
+template <typename Function>
+Function* find_function(const char* name) {
+  return reinterpret_cast<Function*>(::dlsym(RTLD_DEFAULT, name));
 }
 
-std::string device_backend_version() {
-  return fmt::format("nccl {}.{}.{}", NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
+class TorchsNccl final : public Nccl {
+ public:
+  int version() const override {
+    int loaded = NCCL_VERSION_CODE;
+    if (auto* get_version = find_function<ncclResult_t(int*)>("ncclGetVersion")) {
+      get_version(&loaded);
+    }
+    return std::min(loaded, NCCL_VERSION_CODE);
+  }
+
+  c10::intrusive_ptr<c10d::Backend> connect(const World& members,
+                                            [[maybe_unused]] bool collnet) override {
+    // High priority, so that a collective's kernel gets onto a GPU that compute keeps full.
+    auto options = TorchNccl::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = members.timeout + kTimeForDiagnosis;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0)
+    if (collnet) options->config.collnetEnable = 1;
+#endif
+    auto backend = c10::make_intrusive<TorchNccl>(members.store, members.rank, members.size,
+                                                  std::move(options));
+    // Connecting now keeps a failure at start-up, and coalesced calls need a live communicator.
+    backend->eagerConnectSingleDevice(members.device);
+    return backend;
+  }
+
+  bool reload_log_settings() override {
+    for (const char* name : {"ncclResetDebugInitInternal", "ncclResetDebugInit"}) {
+      if (auto* reset = find_function<void()>(name)) {
+        reset();
+        return true;
+      }
+    }
+    return false;
+  }
+};
+
+}  // namespace
+
+Nccl* built_in_nccl() {
+  static TorchsNccl nccl;
+  return &nccl;
 }
 
 }  // namespace shardwright

@@ -7,6 +7,8 @@
 
 #include "base/check.h"
 #include "comm/backends.h"
+#include "comm/fake.h"
+#include "comm/sharp_probe.h"
 #include "comm/watchdog.h"
 #include "shardwright/base/log.h"
 
@@ -14,7 +16,7 @@ namespace shardwright {
 namespace {
 
 /// For each dimension of a mesh, whether a group spans it.
-using Span = std::vector<bool>;
+using Extent = std::vector<bool>;
 
 std::string describe(const std::vector<MeshDim>& dims) {
   std::vector<std::string> parts;
@@ -38,7 +40,8 @@ struct Drain {
   Drain(c10::intrusive_ptr<c10d::Backend> drained, std::shared_ptr<Watchdog> kept)
       : backend(std::move(drained)), watchdog(std::move(kept)) {}
   ~Drain() {
-    if (std::uncaught_exceptions() > 0) return;  // an error exit must not wait for other ranks
+    // An error exit must not wait for other ranks.
+    if (std::uncaught_exceptions() > 0 || watchdog->has_failed()) return;
     try {
       backend->shutdown();
     } catch (const std::exception& error) {
@@ -49,6 +52,35 @@ struct Drain {
   c10::intrusive_ptr<c10d::Backend> backend;
   std::shared_ptr<Watchdog> watchdog;
 };
+
+/// NCCL's own start waits for a missing rank for ever, so the members first meet in the store.
+void await_members(const World& members) {
+  if (members.store->add("arrived", 1) == members.size) members.store->set("complete", "yes");
+  members.store->wait({"complete"}, members.timeout);
+}
+
+Group connect_on_device(Nccl& nccl, const World& members, bool collnet,
+                        const std::shared_ptr<Watchdog>& watchdog) {
+  await_members(members);
+  // Every copy of the group holds this pointer, so the drain lasts as long as the last of them.
+  const auto drain = std::make_shared<Drain>(nccl.connect(members, collnet), watchdog);
+  return {drain->backend, {drain, watchdog.get()}};
+}
+
+Group connect(const World& members, bool on_host, bool collnet,
+              const std::shared_ptr<Watchdog>& watchdog) {
+  if (is_fake(members)) return {make_fake_backend(members, on_host), watchdog};
+  Nccl* nccl = on_host ? nullptr : Nccl::of(members.device);
+  const Label label =
+      fmt::format("connect {} ranks by {}", members.size, nccl != nullptr ? "NCCL" : "Gloo");
+  const Watchdog::HostWait blocked(watchdog.get(), label);
+  try {
+    if (nccl != nullptr) return connect_on_device(*nccl, members, collnet, watchdog);
+    return {make_gloo_backend(members), watchdog};
+  } catch (const std::exception& error) {
+    blocked.fail(message_of(error));
+  }
+}
 
 }  // namespace
 
@@ -88,6 +120,7 @@ struct DeviceMesh::State {
   std::shared_ptr<Watchdog> watchdog;
   std::map<std::string, Group> groups;
   int extra_groups = 0;
+  SharpReport sharp_report;
 
   size_t index_of(const std::string& name) const {
     for (size_t dim = 0; dim < dims.size(); ++dim) {
@@ -96,13 +129,26 @@ struct DeviceMesh::State {
     fail<InputError>("the mesh {} has no dimension '{}'", describe(dims), name);
   }
 
-  Span span_of(const Dims& names) const {
-    Span span(dims.size());
+  Extent span_of(const Dims& names) const {
+    Extent span(dims.size());
     for (const std::string& name : names) span[index_of(name)] = true;
     return span;
   }
 
-  Span whole() const { return Span(dims.size(), true); }
+  Extent whole() const { return Extent(dims.size(), true); }
+
+  bool has_dim(const std::string& name) const {
+    return !name.empty() && std::any_of(dims.begin(), dims.end(),
+                                        [&](const MeshDim& dim) { return dim.name == name; });
+  }
+
+  Extent replicas() const { return has_dim(kReplicaDim) ? span_of({kReplicaDim}) : span_of({}); }
+
+  Extent shards() const {
+    Extent span = replicas();
+    span.flip();
+    return span;
+  }
 
   World under(const std::string& name) const {
     World members = world;
@@ -110,32 +156,66 @@ struct DeviceMesh::State {
     return members;
   }
 
-  Group group(const Span& span, bool on_host) {
+  /// This rank's group among those of a span.
+  struct Place {
+    std::string name;
     int rank = 0;
     int size = 1;
-    std::string name = on_host ? "host" : "device";
+  };
+
+  Place place_in(const Extent& span, bool on_host) const {
+    Place place{on_host ? "host" : "device"};
     for (size_t dim = 0; dim < dims.size(); ++dim) {
       if (dims[dim].size == 1) continue;
-      name += span[dim] ? "/all" : fmt::format("/{}", coordinates[dim]);
+      place.name += span[dim] ? "/all" : fmt::format("/{}", coordinates[dim]);
       if (!span[dim]) continue;
-      rank = rank * dims[dim].size + coordinates[dim];
-      size *= dims[dim].size;
+      place.rank = place.rank * dims[dim].size + coordinates[dim];
+      place.size *= dims[dim].size;
     }
-    if (size == 1) return {};
-    if (const auto made = groups.find(name); made != groups.end()) return made->second;
+    return place;
+  }
 
-    World members = under(name);
-    members.rank = rank;
-    members.size = size;
-    if (on_host || world.device.is_cpu())
-      return groups[name] = Group(make_gloo_backend(members), watchdog);
-    // Every copy of the group holds this pointer, so the drain lasts as long as the last of them.
-    const auto drain = std::make_shared<Drain>(make_device_backend(members), watchdog);
-    return groups[name] = Group(drain->backend, {drain, watchdog.get()});
+  Group group(const Extent& span, bool on_host, bool collnet = false) {
+    const Place place = place_in(span, on_host);
+    if (place.size == 1) return {};
+    if (const auto made = groups.find(place.name); made != groups.end()) return made->second;
+    World members = under(place.name);
+    members.rank = place.rank;
+    members.size = place.size;
+    return groups[place.name] = connect(members, on_host, collnet, watchdog);
+  }
+
+  void start_watchdog() {
+    if (!world.store)
+      fail<InputError>("a mesh of {} ranks needs a store: use World::join", world.size);
+    prefix = BoundedStore(world.store, world.timeout).ask([rank = world.rank](c10d::Store& store) {
+      return fmt::format("mesh{}/", store.add(fmt::format("meshes/{}", rank), 1));
+    });
+    watchdog = std::make_shared<Watchdog>(under("watchdog"));
+  }
+
+  void ask_for_sharp(const SharpOptions& options) {
+    if (is_fake(world)) {
+      sharp_report.summary = "SHARP: not in use, as the other ranks are fake";
+      return log_info(sharp_report.summary);
+    }
+    const Extent span = options.group == SharpGroup::shards ? shards() : replicas();
+    const Place place = place_in(span, false);
+    const SharpOutcome outcome =
+        probe_sharp(options, {.nccl = Nccl::of(world.device),
+                              .device = world.device,
+                              .size = place.size,
+                              .connect = [&](bool collnet) { return group(span, false, collnet); },
+                              .all_ranks = group(whole(), true)});
+    sharp_report = outcome.report;
+    if (const auto made = groups.find(place.name); made != groups.end()) {
+      made->second = made->second.in_role(outcome.role);
+    }
   }
 };
 
-DeviceMesh::DeviceMesh(World world, std::vector<MeshDim> dims) : state_(std::make_shared<State>()) {
+DeviceMesh::DeviceMesh(World world, std::vector<MeshDim> dims, const SharpOptions& sharp)
+    : state_(std::make_shared<State>()) {
   state_->dims = fit_mesh(std::move(dims), world.size);
   state_->coordinates.resize(state_->dims.size());
   int rest = world.rank;
@@ -144,11 +224,8 @@ DeviceMesh::DeviceMesh(World world, std::vector<MeshDim> dims) : state_(std::mak
     rest /= state_->dims[dim].size;
   }
   state_->world = std::move(world);
-  if (size() == 1) return;
-  const auto& store = state_->world.store;
-  if (!store) fail<InputError>("a mesh of {} ranks needs a store: use World::join", size());
-  state_->prefix = fmt::format("mesh{}/", store->add(fmt::format("meshes/{}", rank()), 1));
-  state_->watchdog = std::make_shared<Watchdog>(state_->under("watchdog"));
+  if (size() > 1) state_->start_watchdog();
+  if (sharp.mode != SharpMode::off) state_->ask_for_sharp(sharp);
 }
 
 const World& DeviceMesh::world() const {
@@ -159,9 +236,12 @@ const std::vector<MeshDim>& DeviceMesh::dims() const {
   return state_->dims;
 }
 
+const SharpReport& DeviceMesh::sharp_report() const {
+  return state_->sharp_report;
+}
+
 bool DeviceMesh::has_dim(const std::string& name) const {
-  return !name.empty() && std::any_of(dims().begin(), dims().end(),
-                                      [&](const MeshDim& dim) { return dim.name == name; });
+  return state_->has_dim(name);
 }
 
 int DeviceMesh::size(const std::string& dim) const {
@@ -189,18 +269,19 @@ Group DeviceMesh::host_group() const {
 }
 
 Group DeviceMesh::shard_group() const {
-  Span span = state_->whole();
-  if (has_dim(kReplicaDim)) span[state_->index_of(kReplicaDim)] = false;
-  return state_->group(span, false);
+  return state_->group(state_->shards(), false);
 }
 
 Group DeviceMesh::replica_group() const {
-  return has_dim(kReplicaDim) ? group({kReplicaDim}) : Group();
+  return state_->group(state_->replicas(), false);
 }
 
 Group DeviceMesh::new_host_group() const {
   if (size() == 1) return {};
-  return {make_gloo_backend(state_->under(fmt::format("extra{}", ++state_->extra_groups)))};
+  const std::string name = fmt::format("extra{}", ++state_->extra_groups);
+  const auto watchdog = std::make_shared<Watchdog>(state_->under("watchdog/" + name));
+  return connect(state_->under(name), /*on_host=*/true, /*collnet=*/false, watchdog)
+      .in_role({.in_background = true});
 }
 
 }  // namespace shardwright

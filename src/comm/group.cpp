@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/check.h"
+#include "base/timeline.h"
 #include "comm/watchdog.h"
 
 namespace shardwright {
@@ -43,37 +44,73 @@ std::vector<std::string> pass_objects(const Group& group, std::string object,
   return objects;
 }
 
-}  // namespace
-
-void Pending::wait() {
-  for (const auto& work : std::exchange(works_, {})) {
-    if (watchdog_) {
-      watchdog_->watch(*work, label_);
-      continue;
-    }
-    try {
-      work->wait();
-    } catch (const std::exception& error) {
-      fail<CommError>("'{}' failed: {}", label_, message_of(error));
-    }
+/// Dissemination: log2(size) rounds, where Gloo's all-reduce takes a round for every rank. Some
+/// ranks' values arrive twice, which `merge` must not mind.
+template <typename Merge>
+void disseminate(const Group& group, const at::Tensor& values, const Label& label, Merge merge) {
+  const at::Tensor incoming = at::empty_like(values);
+  for (int distance = 1; distance < group.size(); distance *= 2) {
+    const int ahead = (group.rank() + distance) % group.size();
+    const int behind = (group.rank() + group.size() - distance) % group.size();
+    group.exchange({{ahead, values}}, {{behind, incoming}}, label).wait();
+    merge(incoming);
   }
 }
 
-Group::Group(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Watchdog> watchdog)
-    : backend_(std::move(backend)), watchdog_(std::move(watchdog)) {}
+/// The back end's words for the first that fails.
+std::optional<std::string> wait_for_all(const Works& works) {
+  try {
+    for (const auto& work : works) {
+      if (!work->wait()) return "the wait was aborted";
+    }
+  } catch (const std::exception& error) {
+    return message_of(error);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void Pending::wait() {
+  const Works works = std::exchange(works_, {});
+  if (works.empty()) return;
+  const std::shared_ptr<Span> transfer = std::move(transfer_);
+  const Span waiting = in_background_ ? Span() : Span(Activity::wait, label_);
+  const Watchdog::HostWait blocked(watchdog_.get(), label_, works);
+  if (const auto cause = wait_for_all(works)) blocked.fail(*cause);
+  if (watchdog_ && !device_.is_cpu()) watchdog_->follow_device(device_, label_);
+}
+
+Group::Group(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Watchdog> watchdog,
+             GroupRole role)
+    : backend_(std::move(backend)), watchdog_(std::move(watchdog)), role_(role) {}
+
+at::Tensor Group::allocate(int64_t bytes, c10::Device device) const {
+  const at::TensorOptions options = at::device(device).dtype(at::kByte);
+  return role_.registers_buffers ? backend_->allocateTensor(bytes, options)
+                                 : at::empty({bytes}, options);
+}
 
 bool Group::is_gloo() const {
   return backend_ && backend_->getBackendName() == "gloo";
 }
 
 template <typename Post>
-Pending Group::start(const Label& label, Post post) const {
+Pending Group::start(const Label& label, c10::Device device, Post post) const {
   Pending pending;
   pending.watchdog_ = watchdog_;
   pending.label_ = label;
+  pending.device_ = device;
+  pending.in_background_ = role_.in_background;
+  if (!role_.in_background && Span::is_wanted(Activity::transfer)) {
+    pending.transfer_ = std::make_shared<Span>(Activity::transfer, label);
+  }
+  // NCCL blocks here, with no deadline of its own, when it first needs a connection.
+  const Watchdog::HostWait blocked(watchdog_.get(), label, {}, backend_.get());
   try {
     pending.works_ = post();
   } catch (const std::exception& error) {
+    if (watchdog_) watchdog_->throw_if_any_rank_failed();
     fail<CommError>("cannot start '{}': {}", label, message_of(error));
   }
   std::erase_if(pending.works_, [](const auto& work) { return !work; });
@@ -84,7 +121,7 @@ Pending Group::exchange(const std::vector<Message>& sends, const std::vector<Mes
                         const Label& label) const {
   if (sends.empty() && receives.empty()) return {};
   const int tag = static_cast<int>(std::hash<Label>()(label) & 0x7fffffff);
-  return start(label, [&] {
+  return start(label, (sends.empty() ? receives : sends).front().tensor.device(), [&] {
     // NCCL deadlocks unless sends and receives that depend on each other go as one group.
     const bool coalesce = !is_gloo() && backend_->supportsCoalescing();
     if (coalesce) backend_->startCoalescing();
@@ -107,7 +144,7 @@ Pending Group::all_gather(std::vector<at::Tensor> outputs, std::vector<at::Tenso
     for (size_t i = 0; i < outputs.size(); ++i) outputs[i].view(-1).copy_(inputs[i].view(-1));
     return {};
   }
-  return start(label,
+  return start(label, outputs.front().device(),
                [&] { return Works{backend_->allgather_into_tensor_coalesced(outputs, inputs)}; });
 }
 
@@ -115,7 +152,7 @@ Pending Group::reduce_scatter(std::vector<at::Tensor> outputs, std::vector<at::T
                               const Label& label) const {
   if (size() == 1 || outputs.empty())
     return all_gather(std::move(outputs), std::move(inputs), label);
-  return start(label,
+  return start(label, outputs.front().device(),
                [&] { return Works{backend_->reduce_scatter_tensor_coalesced(outputs, inputs)}; });
 }
 
@@ -125,22 +162,20 @@ Pending Group::all_reduce(const at::Tensor& tensor, const Label& label,
   std::vector<at::Tensor> tensors{tensor};
   c10d::AllreduceOptions options;
   options.reduceOp = op;
-  return start(label, [&] { return Works{backend_->allreduce(tensors, options)}; });
+  return start(label, tensor.device(),
+               [&] { return Works{backend_->allreduce(tensors, options)}; });
 }
 
 void Group::barrier(const Label& label) const {
   bitwise_or(at::zeros({1}, at::kByte), label);
 }
 
-// Dissemination: log2(size) rounds, where Gloo's all-reduce takes a round for every rank.
 void Group::bitwise_or(const at::Tensor& bits, const Label& label) const {
-  const at::Tensor incoming = at::empty_like(bits);
-  for (int distance = 1; distance < size(); distance *= 2) {
-    const int ahead = (rank() + distance) % size();
-    const int behind = (rank() + size() - distance) % size();
-    exchange({{ahead, bits}}, {{behind, incoming}}, label).wait();
-    bits.bitwise_or_(incoming);
-  }
+  disseminate(*this, bits, label, [&](const at::Tensor& theirs) { bits.bitwise_or_(theirs); });
+}
+
+void Group::maximum(const at::Tensor& values, const Label& label) const {
+  disseminate(*this, values, label, [&](const at::Tensor& theirs) { values.clamp_min_(theirs); });
 }
 
 std::vector<std::string> Group::gather_object(const std::string& object, int root,

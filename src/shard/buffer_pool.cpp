@@ -26,7 +26,7 @@ at::Tensor BufferPool::take(int64_t bytes) {
   const auto fit = free_.lower_bound(bytes);
   if (fit != free_.end() && fit->first <= 2 * bytes) return std::move(free_.extract(fit).mapped());
 
-  at::Tensor buffer = at::empty({bytes}, at::device(device_).dtype(at::kByte));
+  at::Tensor buffer = group_.allocate(bytes, device_);
   total_bytes_ += bytes;
   return poison_ ? buffer.fill_(kNanByte) : buffer;
 }

@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "shardwright/comm/group.h"
+
 namespace shardwright {
 
 /// Rounds a count of bytes up to where the next tensor may start.
@@ -30,7 +32,9 @@ inline at::Tensor elements(const at::Tensor& base, int64_t first, int64_t count)
 /// stream, and is joined to it before its buffers go back. So no buffer needs record_stream().
 class BufferPool {
  public:
-  explicit BufferPool(c10::Device device) : device_(device) {}
+  /// `group` carries the buffers, and registers them with its back end if that is its role.
+  explicit BufferPool(c10::Device device, Group group = {})
+      : device_(device), group_(std::move(group)) {}
 
   /// At least `bytes` bytes; undefined for none.
   at::Tensor take(int64_t bytes);
@@ -42,6 +46,7 @@ class BufferPool {
 
  private:
   c10::Device device_;
+  Group group_;  // outlives the buffers
   std::multimap<int64_t, at::Tensor> free_;
   int64_t total_bytes_ = 0;
   bool poison_ = false;

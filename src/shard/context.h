@@ -2,6 +2,8 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include "base/check.h"
+#include "base/timeline.h"
 #include "comm/watchdog.h"
 #include "shard/buffer_pool.h"
 #include "shardwright/base/stream.h"
@@ -13,16 +15,22 @@ namespace shardwright {
 struct ShardContext {
   explicit ShardContext(ShardGroups shard_groups)
       : groups(std::move(shard_groups)),
-        pool(groups.device),
+        pool(groups.device, groups.shards),
         gather_stream(Stream::side(groups.device)),
         reduce_stream(Stream::side(groups.device)) {}
 
   Stream compute_stream() const { return Stream::current(groups.device); }
 
-  /// Where shards and their gradients live.
-  at::TensorOptions shard_memory(const ShardOptions& options, at::ScalarType dtype) const {
-    if (!options.offload || groups.device.is_cpu()) return at::device(groups.device).dtype(dtype);
-    return at::device(at::kCPU).dtype(dtype).pinned_memory(true);
+  /// Whether gradients are reduced by `exchange`. A switch can only take part in `sum`.
+  bool exchanges(const ShardOptions& options) const {
+    const SharpMode sharp = groups.shards.role().sharp;
+    if (sharp == SharpMode::require && options.reduction == Reduction::exchange) {
+      fail<InputError>(
+          "SHARP is required, which the reduction `exchange` cannot use: choose `sum`");
+    }
+    if (sharp != SharpMode::off) return false;
+    if (options.reduction == Reduction::automatic) return groups.shards.is_gloo();
+    return options.reduction == Reduction::exchange;
   }
 
   bool uses_point_to_point(const ShardOptions& options) const {
@@ -67,9 +75,11 @@ class SideWork {
               std::function<void()> finish) {
     side.wait(compute);
     const auto on_side = side.use();
+    const BesideCompute beside;
     pending_ = start();
     finish_ = std::move(finish);
     if (!side.is_asynchronous()) return;
+    if (pending_.is_in_flight()) on_device_ = pending_.label();
     complete();
     done_ = side.record();
   }
@@ -77,6 +87,8 @@ class SideWork {
   /// Later work on `compute` sees the results.
   void join(const Stream& compute) {
     complete();
+    const std::optional<Label> label = std::exchange(on_device_, std::nullopt);
+    const Span waiting = label ? Span(Activity::wait, *label) : Span();
     compute.wait(std::exchange(done_, {}));
   }
 
@@ -90,6 +102,7 @@ class SideWork {
   Pending pending_;
   std::function<void()> finish_;
   Event done_;
+  std::optional<Label> on_device_;  ///< the messages that `done_` waits for
 };
 
 }  // namespace shardwright

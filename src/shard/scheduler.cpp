@@ -60,6 +60,7 @@ void Scheduler::watch_new_trainables(Unit& unit) {
 
 void Scheduler::enter_one(const std::shared_ptr<CallRecord>& call) {
   Unit& unit = *call->unit;
+  call->span = Span(Activity::forward, unit.name());
   // A recomputed call may come on one rank only, and is then gathered already.
   if (!pass_->is_recompute) context.announce("call " + unit.name());
   pass_->order.push_back(&unit);
@@ -119,6 +120,7 @@ void Scheduler::leave(const std::shared_ptr<CallRecord>& call, at::TensorList ou
     for (const at::Tensor& output : outputs) pass_->markers.attach(output, begin);
   }
   unit.unpin();
+  call->span.end();
   --depth_;
   if (!keeps_after_forward(unit, has_backward) && !aliases_a_parameter(unit, outputs)) {
     reshard_after_forward(unit);

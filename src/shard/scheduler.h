@@ -16,6 +16,7 @@ struct CallRecord {
   Unit* ended_before = nullptr;        ///< the unit that backward turns to once this call has begun
   Unit* ended_before_start = nullptr;  ///< and the one that it turns to once this call is over
   bool in_backward = false;
+  Span span;  ///< of its forward, and later of its backward
 };
 
 /// Decides when each unit is gathered, released and reduced.

@@ -51,6 +51,7 @@ void Scheduler::begin_backward() {
 
 void Scheduler::begin_backward_of(const std::shared_ptr<CallRecord>& call) {
   if (call->in_backward) return;
+  call->span = Span(Activity::backward, call->unit->name());
   // The graph that this backward builds will read the parameters outside any call.
   creates_graph_ |= at::GradMode::is_enabled();
   if (creates_graph_) held_for_graph_.insert(call->unit);
@@ -66,6 +67,7 @@ void Scheduler::begin_backward_of(const std::shared_ptr<CallRecord>& call) {
 void Scheduler::end_backward_of(const std::shared_ptr<CallRecord>& call) {
   Unit& unit = *call->unit;
   if (std::exchange(call->in_backward, false)) unit.unpin();
+  call->span.end();
   const bool needed_next = call->ended_before_start == &unit;
   if (unit.backward_.reshard_after_backward && !needed_next) reshard(unit);
   // Autograd hands a parameter its gradient once, after the last of its uses.
@@ -118,6 +120,7 @@ void Scheduler::settle_gradients() {
 void Scheduler::unpin_open_calls() {
   for (const auto& call : std::exchange(open_calls_, {})) {
     if (std::exchange(call->in_backward, false)) call->unit->unpin();
+    call->span.end();
   }
 }
 

@@ -5,68 +5,133 @@
 #include "base/check.h"
 #include "comm/backends.h"
 #include "shardwright/base/stream.h"
-#include "shardwright/comm/device_mesh.h"
+#include "train/job.h"
 #include "train/process.h"
 
 namespace shardwright {
 namespace {
 
-constexpr int64_t kTotalElements = 1 << 22;
+using nlohmann::json;
 
-/// `start` must be repeatable: the first run connects, and the second is timed.
-nlohmann::json try_collective(const std::string& name, const std::function<Pending()>& start,
-                              const at::Tensor& result, const at::Tensor& expected) {
-  double seconds = 0;
-  for (int run = 0; run < 2; ++run) {
-    const double began = now_seconds();
-    start().wait();
-    Stream::current(result.device()).record().synchronize();
-    seconds = now_seconds() - began;
-    if (!result.eq(expected).all().item<bool>()) fail("{} gave a wrong result", name);
+constexpr int64_t kBytesOnCpu = 16 << 20;
+constexpr int64_t kBytesOnDevice = 256 << 20;
+constexpr int kTimedRuns = 5;
+
+struct Collective {
+  std::string name;
+  /// How many times each byte crosses a link, in units of (ranks - 1) / ranks.
+  int crossings;
+  std::function<Pending()> start;
+  at::Tensor result;
+  at::Tensor expected;
+};
+
+/// Measures one group. All groups of its kind are measured at once, as in training.
+class GroupExam {
+ public:
+  GroupExam(const DeviceMesh& mesh, Group group)
+      : all_ranks_(mesh.host_group()),
+        group_(std::move(group)),
+        device_(mesh.device()),
+        rows_(allocate(group_.size())),
+        own_(allocate(1)[0]),
+        ranks_(at::arange(group_.size(), rows_.options()).unsqueeze(1)) {}
+
+  json run() const {
+    const at::Tensor whole = rows_.view(-1);
+    const at::Tensor sum = ranks_.sum();
+    return {
+        measure({"all-gather", 1, [&] { return group_.all_gather({whole}, {own_}, "all-gather"); },
+                 rows_, ranks_}),
+        measure({"reduce-scatter", 1,
+                 [&] { return group_.reduce_scatter({own_}, {whole}, "reduce-scatter"); }, own_,
+                 sum}),
+        measure(
+            {"all-reduce", 2, [&] { return group_.all_reduce(whole, "all-reduce"); }, rows_, sum}),
+        measure({"send and receive", 1, [&] { return exchange(); }, rows_, ranks_})};
   }
-  return {{"name", name}, {"seconds", seconds}, {"bytes", kTotalElements * sizeof(float)}};
-}
+
+ private:
+  at::Tensor allocate(int64_t rows) const {
+    const int64_t row_bytes =
+        (device_.is_cpu() ? kBytesOnCpu : kBytesOnDevice) / group_.size() / 512 * 512;
+    return group_.allocate(rows * row_bytes, device_).view(at::kFloat).view({rows, -1});
+  }
+
+  Pending exchange() const {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (int step = 1; step < group_.size(); ++step) {
+      const int peer = (group_.rank() + step) % group_.size();
+      sends.push_back({peer, own_});
+      receives.push_back({peer, rows_[peer]});
+    }
+    return group_.exchange(sends, receives, "send and receive");
+  }
+
+  /// The time of the slowest rank.
+  double run_once(const Collective& collective) const {
+    rows_.fill_(group_.rank());
+    own_.fill_(group_.rank());
+    Stream::current(device_).record().synchronize();
+    all_ranks_.barrier();
+    const double began = now_seconds();
+    collective.start().wait();
+    Stream::current(device_).record().synchronize();
+    const at::Tensor seconds = at::full({1}, now_seconds() - began, at::kDouble);
+    all_ranks_.maximum(seconds, "compare the times");
+    return seconds.item<double>();
+  }
+
+  json measure(const Collective& collective) const {
+    run_once(collective);  // which connects
+    std::array<double, kTimedRuns> times{};
+    for (double& seconds : times) seconds = run_once(collective);
+    if (!collective.result.eq(collective.expected).all().item<bool>()) {
+      fail("{} gave a wrong result on rank {}", collective.name, all_ranks_.rank());
+    }
+    std::sort(times.begin(), times.end());
+    const double seconds = times[kTimedRuns / 2];
+    const double rate = static_cast<double>(rows_.nbytes()) / seconds;
+    return {{"name", collective.name},
+            {"bytes", rows_.nbytes()},
+            {"seconds", seconds},
+            {"algorithm_bytes_per_s", rate},
+            {"bus_bytes_per_s", rate * collective.crossings * (group_.size() - 1) / group_.size()}};
+  }
+
+  Group all_ranks_;
+  Group group_;
+  c10::Device device_;
+  at::Tensor rows_;  ///< one for each rank
+  at::Tensor own_;
+  at::Tensor ranks_;
+};
 
 }  // namespace
 
-nlohmann::json describe_machine() {
+json describe_machine() {
   return {{"gpus", at::detail::getCUDAHooks().deviceCount()},
           {"gpu_backend", device_backend_version()}};
 }
 
-nlohmann::json examine(const World& world) {
-  const Group group = DeviceMesh(world).group();
-  const at::TensorOptions options = at::device(world.device).dtype(at::kFloat);
-  const at::Tensor ranks = at::arange(world.size, options).unsqueeze(1);
-  const at::Tensor own = at::full({kTotalElements / world.size}, world.rank, options);
-  const at::Tensor rows = at::empty({world.size, own.numel()}, options);
-  const at::Tensor part = at::empty_like(own);
-
-  const auto exchange = [&] {
-    rows[world.rank].copy_(own);
-    std::vector<Message> sends;
-    std::vector<Message> receives;
-    for (int step = 1; step < world.size; ++step) {
-      const int peer = (world.rank + step) % world.size;
-      sends.push_back({peer, own});
-      receives.push_back({peer, rows[peer]});
-    }
-    return group.exchange(sends, receives, "exchange");
-  };
-  const auto gather = [&] {
-    return group.all_gather({rows.fill_(-1).view(-1)}, {own}, "all-gather");
-  };
-  const auto scatter = [&] {
-    return group.reduce_scatter({part}, {rows.fill_(world.rank).view(-1)}, "reduce-scatter");
-  };
-  const auto reduce = [&] { return group.all_reduce(rows.fill_(world.rank), "all-reduce"); };
-
-  return {{"ranks", world.size},
-          {"collectives",
-           {try_collective("all-gather", gather, rows, ranks),
-            try_collective("reduce-scatter", scatter, part, ranks.sum()),
-            try_collective("all-reduce", reduce, rows, ranks.sum()),
-            try_collective("send and receive", exchange, rows, ranks)}}};
+json examine(const World& world, const json& job) {
+  const DeviceMesh mesh(
+      world,
+      {{kReplicaDim, job.value("replicas", 1)},
+       {kShardDim},
+       {kContextDim, job.value("context_parallel", 1)}},
+      SharpOptions::named(job.value("sharp", "off"), job.value("sharp_group", "shards")));
+  const std::vector<std::pair<std::string, Group>> groups{{kShardDim, mesh.shard_group()},
+                                                          {kReplicaDim, mesh.replica_group()},
+                                                          {kContextDim, mesh.group({kContextDim})}};
+  json measured = json::array();
+  for (const auto& [name, group] : groups) {
+    if (group.size() == 1) continue;
+    measured.push_back(
+        {{"name", name}, {"ranks", group.size()}, {"collectives", GroupExam(mesh, group).run()}});
+  }
+  return {{"ranks", world.size}, {"sharp", mesh.sharp_report().summary}, {"groups", measured}};
 }
 
 }  // namespace shardwright

@@ -9,8 +9,8 @@ namespace shardwright {
 /// The GPUs that torch sees, and the back end that this build has for them.
 nlohmann::json describe_machine();
 
-/// Runs each collective that training uses and checks its result; throws if one is wrong. Returns
-/// each collective's time.
-nlohmann::json examine(const World& world);
+/// On each group of the job's mesh, runs each collective that training uses and checks its result;
+/// throws if one is wrong. Returns each collective's time and bandwidth, and the report on SHARP.
+nlohmann::json examine(const World& world, const nlohmann::json& job = nlohmann::json::object());
 
 }  // namespace shardwright

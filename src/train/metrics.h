@@ -2,6 +2,7 @@
 
 #include "train/front.h"
 #include "train/step.h"
+#include "train/step_watch.h"
 
 namespace shardwright {
 
@@ -13,10 +14,16 @@ struct StepRecord {
   double step_seconds = 0;
   double elapsed_seconds = 0;
   int64_t peak_memory_bytes = 0;
+  WaitFigures waits;
   std::optional<StepFigures> evaluation;
+  bool evaluation_is_deferred = false;  ///< it was due, but the run had to stop first
 
   nlohmann::json to_json() const;
 };
+
+/// The line of `step` in the metrics.jsonl at `path` if its evaluation is deferred, else null.
+nlohmann::json line_with_deferred_evaluation(const Path& path, int64_t step);
+void add_evaluation(nlohmann::json& line, const StepFigures& evaluation);
 
 /// A run's metrics.jsonl, in which each step stands once.
 class MetricsFile {
@@ -24,10 +31,15 @@ class MetricsFile {
   /// Drops the lines of the steps after `last_step`, which are about to run again.
   MetricsFile(const Path& path, int64_t last_step);
 
+  /// A second line for the last step replaces the first.
   void append(const nlohmann::json& record);
   void sync() { file_->sync(); }
 
  private:
+  void rewrite(const std::string& text) const;
+
+  Path path_;
+  int64_t last_step_;
   std::unique_ptr<WritableFile> file_;
 };
 

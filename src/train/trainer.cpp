@@ -5,6 +5,7 @@
 #include "base/check.h"
 #include "shardwright/base/log.h"
 #include "train/model_setup.h"
+#include "train/planning.h"
 #include "train/process.h"
 
 namespace shardwright {
@@ -33,12 +34,34 @@ bool has_passed(double seconds, double since) {
   return seconds > 0 && now_seconds() - since >= seconds;
 }
 
+DeviceMesh make_mesh(const Job& job, const World& world) {
+  const SharpOptions sharp = SharpOptions::named(job.sharp, job.sharp_group);
+  const bool exchanges = job.model.options.sharding.reduction == Reduction::exchange;
+  if (exchanges && sharp.mode == SharpMode::require && sharp.group == SharpGroup::shards) {
+    fail<InputError>(
+        "--sharp require conflicts with --reduce exchange: a switch can only take part in --reduce "
+        "sum. Leave one of them out.");
+  }
+  DeviceMesh mesh(world, job.model.mesh, sharp);
+  if (exchanges && mesh.shard_group().role().sharp != SharpMode::off) {
+    log_warning("--reduce exchange gives way to sum, which SHARP needs");
+  }
+  return mesh;
+}
+
+/// A benchmark has no folder of its own, and uses the current one.
+Path trace_path_of(const Job& job) {
+  if (!job.profile) return {};
+  return job.run.out.empty() ? std::filesystem::absolute("bench-trace.json")
+                             : job.run.out / "trace.json";
+}
+
 }  // namespace
 
 Trainer::Trainer(Job job, const World& world, Front& front)
-    : job_(std::move(job)),
-      front_(front),
-      mesh_(world, job_.model.mesh),
+    : front_(front),
+      mesh_(make_mesh(job, world)),
+      job_(fit_to_memory(std::move(job), mesh_)),
       engine_(mesh_),
       decoder_(job_.model.read_config(), job_.model.options, engine_),
       optimizer_(engine_, parameter_groups(engine_, job_.optimizer.adamw), optimizer_options(job_)),
@@ -85,7 +108,9 @@ void Trainer::announce_plan() {
                {"mesh", {mesh_.size(kReplicaDim), mesh_.size(kShardDim), mesh_.size(kContextDim)}},
                {"sequences", samples_.samples_per_epoch()},
                {"steps_done", progress_.step},
-               {"total_steps", schedule_.total_steps}});
+               {"total_steps", schedule_.total_steps},
+               {"warmup_steps", schedule_.warmup_steps},
+               {"chosen", job_.memory.at("chosen")}});
 }
 
 Trainer::Agreed Trainer::agree() const {
@@ -95,41 +120,71 @@ Trainer::Agreed Trainer::agree() const {
       front_.stop_is_requested() || has_passed(run.time_limit_seconds, started_),
       has_passed(run.save_every_seconds, last_saved_), store_ && store_->save_failed()};
   const at::Tensor tensor = at::from_blob(values.data(), {std::ssize(values)}, at::kLong);
-  mesh_.host_group().all_reduce(tensor, "end of step", c10d::ReduceOp::MAX).wait();
+  mesh_.host_group().maximum(tensor, "end of step");
   return {values[0], values[1] != 0, values[2] != 0, values[3] != 0};
 }
 
-bool Trainer::stops_here() const {
-  return progress_.step >=
-         std::min(schedule_.total_steps, job_.run.stop_after.value_or(schedule_.total_steps));
+int64_t Trainer::last_step() const {
+  return std::min(schedule_.total_steps, job_.run.stop_after.value_or(schedule_.total_steps));
+}
+
+bool Trainer::evaluation_is_due() const {
+  return eval_samples_ && (progress_.step == schedule_.total_steps ||
+                           is_multiple(progress_.step, job_.data.eval_every));
+}
+
+/// Runs the evaluation that a stop has left out. Returns whether it is still left out.
+bool Trainer::catch_up_on_evaluation(bool must_stop) {
+  if (!store_ || !eval_samples_) return false;
+  nlohmann::json line;
+  if (mesh_.rank() == 0) {
+    line = line_with_deferred_evaluation(job_.run.out / "metrics.jsonl", progress_.step);
+  }
+  const bool is_deferred =
+      !mesh_.host_group().broadcast_object(line.is_null() ? "" : "deferred").empty();
+  if (!is_deferred || must_stop) return is_deferred;
+  add_evaluation(line, runner_.evaluate(*eval_samples_));
+  if (mesh_.rank() == 0) {
+    store_->record(line);
+    front_.send("step", line);
+  }
+  return false;
 }
 
 Outcome Trainer::run() {
   restore();
   announce_plan();
+  watch_.emplace(mesh_, trace_path_of(job_), progress_.step + 1, last_step());
   bool stop = agree().stop;
+  bool owes_evaluation = catch_up_on_evaluation(stop);
+  if (eval_samples_) stop = stop || agree().stop;
   while (!stop && !stops_here()) {
     const Agreed agreed = take_step();
     stop = agreed.stop;
-    const bool evaluates = eval_samples_ && (progress_.step == schedule_.total_steps ||
-                                             is_multiple(progress_.step, job_.data.eval_every));
+    // Whoever stops a job soon kills it, so the save comes first, and the resume evaluates.
+    owes_evaluation = stop && evaluation_is_due();
+    unreported_->record.evaluation_is_deferred = owes_evaluation;
+    const bool evaluates = !stop && evaluation_is_due();
     const bool saves = agreed.save_is_due ||
                        is_multiple(progress_.step, job_.run.save_every_steps) ||
                        is_multiple(progress_.step, job_.run.saving.keep_every);
     // On a device, figures are read a step late, so that the host stays ahead.
     if (evaluates || saves || mesh_.device().is_cpu()) report_latest(evaluates);
-    if (evaluates) stop = stop || agree().stop;
+    if (evaluates) stop = agree().stop;
     if (store_ && agreed.save_failed) store_->wait();
     if (saves) save();
   }
   report_latest(/*evaluate=*/false);
   save();
   if (store_) store_->wait();
+  watch_->write_trace();
+  if (owes_evaluation) return Outcome::stopped;
   if (store_ && progress_.step == schedule_.total_steps) store_->export_final();
   return stops_here() ? Outcome::done : Outcome::stopped;
 }
 
 Trainer::Agreed Trainer::take_step() {
+  watch_->begin(progress_.step + 1);
   const Stream stream = Stream::current(mesh_.device());
   Event started = stream.record_time();
   StepRecord record{.step = progress_.step + 1};
@@ -145,8 +200,8 @@ Trainer::Agreed Trainer::take_step() {
   report_latest(/*evaluate=*/false);
   const Agreed agreed = agree();
   record.peak_memory_bytes = agreed.peak_memory_bytes;
-  unreported_.emplace(
-      Unreported{std::move(record), std::move(queued), std::move(started), stream.record_time()});
+  unreported_.emplace(Unreported{std::move(record), std::move(queued), std::move(started),
+                                 stream.record_time(), watch_->end()});
   return agreed;
 }
 
@@ -155,6 +210,7 @@ void Trainer::report_latest(bool evaluate) {
   StepRecord record = std::move(unreported_->record);
   record.figures = unreported_->queued.read();
   record.step_seconds = unreported_->ended.seconds_since(unreported_->started);
+  record.waits = watch_->read(record.step, unreported_->ranges);
   unreported_.reset();
   if (evaluate && eval_samples_) record.evaluation = runner_.evaluate(*eval_samples_);
   record.elapsed_seconds = progress_.elapsed_seconds = now_seconds() - elapsed_origin_;
@@ -177,7 +233,7 @@ void Trainer::count_bad_steps(const StepRecord& record) {
   log_warning(fmt::format("step {} was skipped: its gradients are not finite", record.step));
   if (bad_steps_ < job_.optimizer.max_bad_steps) return;
   if (store_) store_->wait();
-  fail(
+  fail<NotFiniteError>(
       "the gradients were not finite in {} steps in a row, up to step {}. Lower --lr, check the "
       "data and the weights, or raise --max-bad-steps.",
       bad_steps_, record.step);

@@ -28,20 +28,24 @@ class Trainer {
     QueuedStep queued;
     Event started;
     Event ended;
+    std::vector<Range> ranges;
   };
 
   void restore();
   void announce_plan();
   Agreed agree() const;
-  bool stops_here() const;
+  int64_t last_step() const;
+  bool stops_here() const { return progress_.step >= last_step(); }
+  bool evaluation_is_due() const;
+  bool catch_up_on_evaluation(bool must_stop);
   Agreed take_step();
   void report_latest(bool evaluate);
   void count_bad_steps(const StepRecord& record);
   void save();
 
-  Job job_;
   Front& front_;
   DeviceMesh mesh_;
+  Job job_;
   Engine engine_;
   Decoder decoder_;
   AdamW optimizer_;
@@ -52,6 +56,7 @@ class Trainer {
   std::optional<RunStore> store_;
 
   Progress progress_;
+  std::optional<StepWatch> watch_;
   std::optional<Unreported> unreported_;
   int64_t bad_steps_ = 0;
   double started_;

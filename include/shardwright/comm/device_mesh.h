@@ -31,13 +31,16 @@ class DeviceMesh {
  public:
   using Dims = std::vector<std::string>;
 
-  explicit DeviceMesh(World world, std::vector<MeshDim> dims = {{kShardDim}});
+  /// Unless `sharp` is off, all ranks meet here: its group is made at once, and probed.
+  explicit DeviceMesh(World world, std::vector<MeshDim> dims = {{kShardDim}},
+                      const SharpOptions& sharp = {});
 
   const World& world() const;
   int rank() const { return world().rank; }
   int size() const { return world().size; }
   c10::Device device() const { return world().device; }
   const std::vector<MeshDim>& dims() const;
+  const SharpReport& sharp_report() const;
 
   /// Safe for any name on any mesh.
   bool has_dim(const std::string& name) const;

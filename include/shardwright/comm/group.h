@@ -7,9 +7,16 @@
 #include <string>
 #include <vector>
 
+#include "shardwright/comm/sharp.h"
+
 namespace shardwright {
 
+class Span;
 class Watchdog;
+
+/// What an operation is, for error messages. On Gloo, point-to-point messages meet only those
+/// with the same label, so ranks that diverge can never mix their bytes.
+using Label = std::string;
 
 /// Messages in flight. Their tensors must stay untouched until wait() has returned.
 class [[nodiscard]] Pending {
@@ -18,16 +25,25 @@ class [[nodiscard]] Pending {
   /// Throws CommError if a rank has gone, has diverged, or misses the deadline.
   void wait();
 
+  bool is_in_flight() const { return !works_.empty(); }
+  const Label& label() const { return label_; }
+
  private:
   friend class Group;
   std::vector<c10::intrusive_ptr<c10d::Work>> works_;
   std::shared_ptr<Watchdog> watchdog_;
-  std::string label_;
+  Label label_;
+  c10::Device device_ = c10::kCPU;
+  bool in_background_ = false;
+  std::shared_ptr<Span> transfer_;
 };
 
-/// What an operation is, for error messages. On Gloo, point-to-point messages meet only those
-/// with the same label, so ranks that diverge can never mix their bytes.
-using Label = std::string;
+/// What a mesh has made a group for.
+struct GroupRole {
+  SharpMode sharp = SharpMode::off;  ///< off unless SHARP is in use on it
+  bool registers_buffers = false;
+  bool in_background = false;  ///< its waits hold up no step
+};
 
 /// One end of a point-to-point message. `peer` is a rank in the group.
 struct Message {
@@ -42,7 +58,8 @@ struct Message {
 class Group {
  public:
   Group() = default;
-  Group(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Watchdog> watchdog = nullptr);
+  Group(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Watchdog> watchdog = nullptr,
+        GroupRole role = {});
 
   int rank() const { return backend_ ? backend_->getRank() : 0; }
   int size() const { return backend_ ? backend_->getSize() : 1; }
@@ -55,6 +72,13 @@ class Group {
   Group beside(c10::intrusive_ptr<c10d::Backend> backend) const {
     return {std::move(backend), watchdog_};
   }
+
+  const GroupRole& role() const { return role_; }
+  Group in_role(GroupRole role) const { return {backend_, watchdog_, role}; }
+
+  /// Bytes for this group's messages. They are registered with the back end if its role says so,
+  /// and must then be freed before the group is.
+  at::Tensor allocate(int64_t bytes, c10::Device device) const;
 
   /// Messages between two ranks are matched in order.
   Pending exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
@@ -73,6 +97,8 @@ class Group {
   void barrier(const Label& label = "barrier") const;
   /// Replaces each element of an integer tensor by its bitwise OR over all ranks.
   void bitwise_or(const at::Tensor& bits, const Label& label) const;
+  /// Likewise by its maximum. For a few numbers, this is quicker than all_reduce().
+  void maximum(const at::Tensor& values, const Label& label) const;
   /// Every rank's object on `root`, in rank order; nothing on the others.
   std::vector<std::string> gather_object(const std::string& object, int root = 0,
                                          const Label& label = "gather_object") const;
@@ -83,10 +109,11 @@ class Group {
 
  private:
   template <typename Post>
-  Pending start(const Label& label, Post post) const;
+  Pending start(const Label& label, c10::Device device, Post post) const;
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::shared_ptr<Watchdog> watchdog_;
+  GroupRole role_;
 };
 
 }  // namespace shardwright

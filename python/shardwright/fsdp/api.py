@@ -44,7 +44,7 @@ def fully_shard(
     roots = _roots(module)
     _check_policies(mp_policy, offload_policy, dp_mesh_dims)
     torch_mesh = _torch_mesh(mesh)
-    link = link_to(torch_mesh)
+    link = link_to(torch_mesh, mesh._own_groups if isinstance(mesh, DeviceMesh) else None)
     _check_resharding(reshard_after_forward, link.shard_ranks)
     ignored = {id(parameter) for parameter in ignored_params or ()}
     modules = own_modules(roots)

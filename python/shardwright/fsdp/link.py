@@ -12,11 +12,16 @@ from shardwright._extension import native
 from shardwright.errors import InputError
 from shardwright.mesh import REPLICAS, SHARDS
 
+OwnGroups = native.ShardGroups | None
+"""Those of a mesh that asked for SHARP. The engine uses them in place of the process groups."""
+
 
 class Link:
     """A mesh's own process groups, with a host-side group and a watchdog of ours beside them."""
 
-    def __init__(self, groups: list[dist.ProcessGroup], device: torch.device) -> None:
+    def __init__(
+        self, groups: list[dist.ProcessGroup], device: torch.device, own_groups: OwnGroups
+    ) -> None:
         *outer, shards = groups
         replicas = outer[0] if outer else None
         self.device = device
@@ -34,7 +39,7 @@ class Link:
                 [(REPLICAS, -1), (SHARDS, self.shard_ranks)],
                 _groups.timeout_of(shards, device),
             )
-        self.groups = native.ShardGroups(
+        self.groups = own_groups or native.ShardGroups(
             device,
             shards._get_backend(device),
             replicas._get_backend(device) if replicas else None,
@@ -51,15 +56,15 @@ _default_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref[Device
 )
 
 
-def link_to(mesh: DeviceMesh) -> Link:
+def link_to(mesh: DeviceMesh, own_groups: OwnGroups = None) -> Link:
     """The mesh's ranks make their first call for it together."""
     _check(mesh)
     groups = mesh.get_all_groups()
     device = _groups.current_device(mesh.device_type)
     links = _links.setdefault(groups[-1], {})
-    key = (device, *(group.group_name for group in groups))
+    key = (device, own_groups, *(group.group_name for group in groups))
     if key not in links:
-        links[key] = Link(groups, device)
+        links[key] = Link(groups, device, own_groups)
     return links[key]
 
 
