@@ -67,6 +67,10 @@ __device__ inline int64_t global_thread() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
+__device__ inline unsigned thread_in_block() {
+  return threadIdx.y * blockDim.x + threadIdx.x;
+}
+
 struct Sum {
   template <typename T>
   __device__ T operator()(T a, T b) const {
@@ -92,15 +96,15 @@ __device__ T warp_reduce(T value, Combine combine, int lanes = kWarpThreads) {
   return value;
 }
 
-/// The same over a one-dimensional block of whole warps, in a fixed order.
+/// The same over a block of whole warps, in a fixed order.
 template <typename T, typename Combine>
 __device__ T block_reduce(T value, Combine combine, T neutral) {
   __shared__ T of_warps[kMostThreads / kWarpThreads];
-  const unsigned lane = threadIdx.x % kWarpThreads;
+  const unsigned lane = thread_in_block() % kWarpThreads;
   value = warp_reduce(value, combine);
-  if (lane == 0) of_warps[threadIdx.x / kWarpThreads] = value;
+  if (lane == 0) of_warps[thread_in_block() / kWarpThreads] = value;
   __syncthreads();
-  value = lane < blockDim.x / kWarpThreads ? of_warps[lane] : neutral;
+  value = lane < blockDim.x * blockDim.y / kWarpThreads ? of_warps[lane] : neutral;
   __syncthreads();  // the next call writes to the same memory
   return warp_reduce(value, combine);
 }

@@ -6,11 +6,31 @@
 
 namespace shardwright {
 
+void check_options(const DecoderConfig& config, const DecoderOptions& options) {
+  if (!options.fp8) return;
+  if (options.sharding.compute_dtype != at::kBFloat16) {
+    fail<InputError>("FP8 products need bf16 as the compute dtype");
+  }
+  const std::map<std::string_view, int64_t> widths = {
+      {"hidden_size", config.hidden_size},
+      {"intermediate_size", config.mlp_size},
+      {"num_attention_heads * head_dim", config.heads * config.head_dim},
+      {"2 * num_key_value_heads * head_dim", 2 * config.kv_heads * config.head_dim}};
+  for (const auto& [name, width] : widths) {
+    if (width % ops::kFp8Multiple == 0) continue;
+    fail<InputError>(
+        "FP8 needs widths that are multiples of {}, but this model's {} is {}. Use --dtype bf16.",
+        ops::kFp8Multiple, name, width);
+  }
+}
+
 Decoder::Decoder(DecoderConfig config, DecoderOptions options, Engine& engine)
     : config_(std::move(config)),
       options_(std::move(options)),
       layout_(config_, options_.lora),
       engine_(engine) {
+  check_options(config_, options_);
+  if (options_.fp8) ops::check_fp8_device(engine.groups().device);
   config_.rotary.frequencies = config_.rotary.frequencies.to(engine.groups().device);
   add_units();
   WeightsByName weights;
@@ -48,6 +68,10 @@ Decoder::Layer Decoder::make_layer(const WeightsByName& weights, int64_t index) 
   const std::string path = fmt::format("model.layers.{}", index);
   const std::string attention = path + ".self_attn";
   const std::string mlp = path + ".mlp";
+  const ProjectionOptions options{
+      options_.lora, {options_.fp8, /*x_is_kept=*/is_selective()}, is_selective()};
+  ProjectionOptions after_attention = options;
+  after_attention.linear.x_is_kept = true;  // by attention's own backward
   return {.unit = unit_at(path),
           .attention_unit = unit_at(attention),
           .mlp_unit = unit_at(mlp),
@@ -56,10 +80,10 @@ Decoder::Layer Decoder::make_layer(const WeightsByName& weights, int64_t index) 
           .mlp_norm = weights.at(path + ".post_attention_layernorm.weight"),
           .query_norm = config_.qk_norm ? weights.at(attention + ".q_norm.weight") : at::Tensor(),
           .key_norm = config_.qk_norm ? weights.at(attention + ".k_norm.weight") : at::Tensor(),
-          .qkv = {weights, attention, {"q_proj", "k_proj", "v_proj"}, options_.lora},
-          .output = {weights, attention, {"o_proj"}, options_.lora},
-          .gate_up = {weights, mlp, {"gate_proj", "up_proj"}, options_.lora},
-          .down = {weights, mlp, {"down_proj"}, options_.lora}};
+          .qkv = {weights, attention, {"q_proj", "k_proj", "v_proj"}, options},
+          .output = {weights, attention, {"o_proj"}, after_attention},
+          .gate_up = {weights, mlp, {"gate_proj", "up_proj"}, options},
+          .down = {weights, mlp, {"down_proj"}, options}};
 }
 
 template <typename Forward>
@@ -67,40 +91,64 @@ auto Decoder::within(Unit* unit, const Forward& forward) {
   return unit != nullptr ? engine_.run(*unit, forward) : forward();
 }
 
-at::Tensor Decoder::attend(const Layer& layer, const at::Tensor& x, const Inputs& inputs) const {
+// The norm's weight belongs to the layer's unit or the root, which enclose the product's unit.
+ops::Recipe Decoder::recipe_of(const ops::Normed& normed, const at::Tensor& weight) const {
+  return {normed.normed, {normed.sum, weight}, [eps = config_.norm_eps](at::TensorList in) {
+            return ops::add_rms_norm(in[0], {}, in[1], eps).normed;
+          }};
+}
+
+at::Tensor Decoder::project(const Projection& projection, const ops::Recipe& x,
+                            const Batch& batch) const {
+  const at::Tensor y = projection(x.made, batch.dropout_keys);
+  return is_selective() ? ops::remake_in_backward(y, x) : y;
+}
+
+at::Tensor Decoder::attend(const Layer& layer, const ops::Recipe& x, const Inputs& inputs) const {
   const Batch& batch = inputs.batch;
-  std::vector<at::Tensor> qkv =
-      layer.qkv(x, batch.dropout_keys)
-          .unflatten(1, {-1, config_.head_dim})
-          .split_with_sizes({config_.heads, config_.kv_heads, config_.kv_heads}, 1);
-  if (config_.qk_norm) {
-    qkv[0] = ops::add_rms_norm(qkv[0], {}, layer.query_norm, config_.norm_eps).normed;
-    qkv[1] = ops::add_rms_norm(qkv[1], {}, layer.key_norm, config_.norm_eps).normed;
+  const auto rotate = [this](at::TensorList in) {
+    return ops::rotated_heads(in[0], config_.kv_heads, {in[1], in[2]},
+                              {in[3], in[4], config_.norm_eps}, amax());
+  };
+  std::vector<at::Tensor> sources{project(layer.qkv, x, batch).unflatten(1, {-1, config_.head_dim}),
+                                  inputs.rotary.cos, inputs.rotary.sin, layer.query_norm,
+                                  layer.key_norm};
+  const ops::Qkv heads = rotate(sources);
+  at::Tensor mixed =
+      batch.split.attention(heads.q, heads.k, heads.v, layer.window, options_.attention);
+  // Without norms the rotated heads are kept in place of the projection, and remaking saves
+  // nothing.
+  if (is_selective() && config_.qk_norm) {
+    const auto rotate_again = [rotate](at::TensorList in) { return rotate(in).q; };
+    mixed = ops::remake_in_backward(mixed, {heads.q, std::move(sources), rotate_again});
   }
-  const at::Tensor mixed = batch.split.attention(
-      ops::rope(qkv[0], inputs.rotary), ops::rope(qkv[1], inputs.rotary), qkv[2], layer.window);
   return layer.output(mixed.flatten(1), batch.dropout_keys);
 }
 
+at::Tensor Decoder::feed(const Layer& layer, const ops::Recipe& x, const Batch& batch) const {
+  const at::Tensor gate_up = project(layer.gate_up, x, batch);
+  const auto gate_again = [](at::TensorList in) { return ops::swiglu(in[0]); };
+  return project(layer.down, {ops::swiglu(gate_up, amax()), {gate_up}, gate_again}, batch);
+}
+
 Decoder::Stream Decoder::run_layer(const Layer& layer, const Stream& stream, const Inputs& inputs) {
-  const at::Tensor& keys = inputs.batch.dropout_keys;
   const ops::Normed first =
-      ops::add_rms_norm(stream[0], stream[1], layer.attention_norm, config_.norm_eps);
-  const at::Tensor attended =
-      within(layer.attention_unit, [&] { return attend(layer, first.normed, inputs); });
-  const ops::Normed second =
-      ops::add_rms_norm(attended, first.sum, layer.mlp_norm, config_.norm_eps);
-  const at::Tensor fed = within(layer.mlp_unit, [&] {
-    return layer.down(ops::swiglu(layer.gate_up(second.normed, keys)), keys);
+      ops::add_rms_norm(stream[0], stream[1], layer.attention_norm, config_.norm_eps, amax());
+  const at::Tensor attended = within(layer.attention_unit, [&] {
+    return attend(layer, recipe_of(first, layer.attention_norm), inputs);
   });
+  const ops::Normed second =
+      ops::add_rms_norm(attended, first.sum, layer.mlp_norm, config_.norm_eps, amax());
+  const at::Tensor fed = within(
+      layer.mlp_unit, [&] { return feed(layer, recipe_of(second, layer.mlp_norm), inputs.batch); });
   return {fed, second.sum};
 }
 
 at::Tensor Decoder::run_body(const Batch& batch) {
   const Inputs inputs{batch, config_.rotary.table(batch.positions)};
   const at::Tensor embedded = within(unit_at("model.embed_tokens"), [&] {
-    return at::embedding(parameters_.at(kEmbeddingName)->full(), batch.tokens,
-                         config_.padding_token);
+    return ops::embedding(parameters_.at(kEmbeddingName)->full(), batch.tokens,
+                          config_.padding_token);
   });
   Stream stream{embedded, {}};
   for (const Layer& layer : layers_) {
@@ -116,7 +164,7 @@ at::Tensor Decoder::run_body(const Batch& batch) {
     });
   }
   return ops::add_rms_norm(stream[0], stream[1], parameters_.at("model.norm.weight")->full(),
-                           config_.norm_eps)
+                           config_.norm_eps, amax())
       .normed;
 }
 
@@ -131,7 +179,7 @@ ops::HeadLoss Decoder::loss(const Batch& batch, double scale) {
     // Tokens that predict no target never reach the head.
     const at::Tensor hidden = run_body(batch).index_select(0, batch.predictors);
     return within(unit_at("lm_head"), [&] {
-      result = ops::head_loss(hidden, head, batch.labels, scale);
+      result = ops::head_loss(hidden, head, batch.labels, scale, {.starts_backward = true});
       return result.loss;
     });
   });

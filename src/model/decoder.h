@@ -3,6 +3,7 @@
 #include "model/layout.h"
 #include "model/projection.h"
 #include "ops/context_attention.h"
+#include "ops/recompute.h"
 #include "shardwright/shard/engine.h"
 
 namespace shardwright {
@@ -33,7 +34,11 @@ struct DecoderOptions {
   bool fp8 = false;
   /// Of the trained weights' masters, and so of their gradients and moments.
   at::ScalarType state_dtype = at::kFloat;
+  ops::AttentionBackend attention = ops::AttentionBackend::automatic;
 };
+
+/// Throws InputError if a model of this shape cannot run with these options on any device.
+void check_options(const DecoderConfig& config, const DecoderOptions& options);
 
 /// A Llama-style decoder whose weights are units of an engine. They start as zeros.
 class Decoder {
@@ -47,7 +52,8 @@ class Decoder {
     return *parameters_.at(weight.name);
   }
 
-  /// `scale` times the sum of the losses of the batch's targets.
+  /// `scale` times the sum of the losses of the batch's targets. With gradients on, one backward
+  /// must follow that starts at the loss, unscaled: the head's gradient is in place already.
   ops::HeadLoss loss(const Batch& batch, double scale);
   /// What the head would see for each token.
   at::Tensor hidden_states(const Batch& batch);
@@ -84,7 +90,13 @@ class Decoder {
 
   at::Tensor run_body(const Batch& batch);
   Stream run_layer(const Layer& layer, const Stream& stream, const Inputs& inputs);
-  at::Tensor attend(const Layer& layer, const at::Tensor& x, const Inputs& inputs) const;
+  at::Tensor attend(const Layer& layer, const ops::Recipe& x, const Inputs& inputs) const;
+  at::Tensor feed(const Layer& layer, const ops::Recipe& x, const Batch& batch) const;
+  at::Tensor project(const Projection& projection, const ops::Recipe& x, const Batch& batch) const;
+  ops::Recipe recipe_of(const ops::Normed& normed, const at::Tensor& weight) const;
+
+  bool is_selective() const { return options_.recompute == Recompute::selective; }
+  ops::Amax amax() const { return options_.fp8 ? ops::Amax::kFind : ops::Amax::kSkip; }
 
   DecoderConfig config_;
   DecoderOptions options_;

@@ -8,17 +8,25 @@ namespace shardwright {
 
 using WeightsByName = std::map<std::string, at::Tensor>;
 
+struct ProjectionOptions {
+  LoraConfig lora;
+  ops::LinearOptions linear;     ///< of the layers' own product; adapters are never in FP8
+  bool remakes_dropout = false;  ///< backward draws the masks again, and forward keeps none
+};
+
 /// Linear layers with one input, run as one product, with their adapters.
 class Projection {
  public:
   /// The layers are `parent`.`names`[i]; their outputs lie side by side.
   Projection(const WeightsByName& weights, const std::string& parent,
-             const std::vector<std::string>& names, const LoraConfig& lora);
+             const std::vector<std::string>& names, const ProjectionOptions& options);
 
   /// `dropout_keys` has a random int64 for each token; if undefined, there is no dropout.
   at::Tensor operator()(const at::Tensor& x, const at::Tensor& dropout_keys) const;
 
  private:
+  at::Tensor project_dropped(size_t adapter, const at::Tensor& x,
+                             const at::Tensor& dropout_keys) const;
   at::Tensor project_down(const at::Tensor& x, const at::Tensor& dropout_keys) const;
 
   std::vector<at::Tensor> weights_;
@@ -28,6 +36,8 @@ class Projection {
   std::vector<at::Tensor> feature_keys_;  ///< for each A, a random int64 for each input
   double scale_ = 0;
   double dropout_;
+  ops::LinearOptions linear_;
+  bool remakes_dropout_;
 };
 
 }  // namespace shardwright

@@ -2,14 +2,20 @@
 
 #include <ATen/ATen.h>
 
+#include <array>
 #include <limits>
 #include <numeric>
 
 #include "base/check.h"
+#include "ops/attention_tuner.h"
 #include "ops/expect_tensor.h"
 
 namespace shardwright::ops {
 namespace {
+
+/// In the order of AttentionBackend.
+constexpr std::array<std::string_view, 5> kBackendNames = {"auto", "measure", "cudnn", "flash",
+                                                           "aten"};
 
 at::Tensor window_mask(int64_t length, int64_t window, at::Device device) {
   return at::ones({length, length}, at::device(device).dtype(at::kBool)).tril_().triu_(1 - window);
@@ -46,7 +52,44 @@ void check_arguments(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
   }
 }
 
+[[noreturn]] void refuse(const AttentionCall& call, AttentionBackend backend) {
+  const at::Tensor& q = call.inputs.q;
+  const auto [shortest, longest] = std::ranges::minmax(call.documents.lengths);
+  fail<InputError>(
+      "--attention {} cannot take {} heads of width {} on {}, in documents of {} to {} tokens{}. "
+      "cudnn and flash need bf16 on a GPU and heads that torch accepts for them; cudnn also needs "
+      "documents of one length and no window. Use --attention auto or measure.",
+      name_of(backend), c10::toString(q.scalar_type()), q.size(2), q.device().str(), shortest,
+      longest, call.window > 0 ? " with a sliding window" : "");
+}
+
+AttentionKernel choose_kernel(const AttentionCall& call, AttentionBackend backend) {
+  const std::vector<AttentionKernel> kernels = attention_kernels(call, backend);
+  if (backend == AttentionBackend::measure) {
+    static AttentionTuner tuner;
+    return tuner.fastest(call, kernels);
+  }
+  // A rank with no sequence runs one filler token, which no fused kernel is meant for.
+  if (backend == AttentionBackend::automatic || call.inputs.q.size(0) == 1) return kernels.front();
+  const auto named = std::ranges::find(kernels, backend, &AttentionKernel::backend);
+  if (named == kernels.end()) refuse(call, backend);
+  return *named;
+}
+
 }  // namespace
+
+std::string_view name_of(AttentionBackend backend) {
+  return kBackendNames.at(static_cast<size_t>(backend));
+}
+
+AttentionBackend attention_backend_named(std::string_view name) {
+  const auto* const found = std::ranges::find(kBackendNames, name);
+  if (found == kBackendNames.end()) {
+    fail<InputError>("--attention must be one of {}, but is '{}'", fmt::join(kBackendNames, ", "),
+                     name);
+  }
+  return static_cast<AttentionBackend>(found - kBackendNames.begin());
+}
 
 Documents::Documents(std::vector<int64_t> document_lengths, at::Device device)
     : lengths(std::move(document_lengths)) {
@@ -63,27 +106,39 @@ Documents::Documents(std::vector<int64_t> document_lengths, at::Device device)
   offsets = on_host.to(device, at::kInt, /*non_blocking=*/device.is_cuda());
 }
 
-at::Tensor reference_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                               const Documents& documents, int64_t window) {
-  const std::vector<int64_t>& lengths = documents.lengths;
-  if (equally_long(documents)) return attend(q, k, v, lengths.front(), window);
+at::Tensor reference_attention(const AttentionCall& call) {
+  const auto& [q, k, v] = call.inputs;
+  const std::vector<int64_t>& lengths = call.documents.lengths;
+  if (equally_long(call.documents)) return attend(q, k, v, lengths.front(), call.window);
 
   std::vector<at::Tensor> parts = q.split_with_sizes(lengths);
   const std::vector<at::Tensor> keys = k.split_with_sizes(lengths);
   const std::vector<at::Tensor> values = v.split_with_sizes(lengths);
   for (size_t index = 0; index < parts.size(); ++index) {
-    parts[index] = attend(parts[index], keys[index], values[index], lengths[index], window);
+    parts[index] = attend(parts[index], keys[index], values[index], lengths[index], call.window);
   }
   return at::cat(parts);
 }
 
+std::vector<AttentionKernel> attention_kernels(const AttentionCall& call,
+                                               AttentionBackend backend) {
+  std::vector<AttentionKernel> kernels = fused_attention_kernels(call, backend);
+  // ATen is not worth timing where it would store a window's mask, or hand a rare shape to cuDNN.
+  const bool competes = call.window == 0 && likely_recurs(call.documents);
+  if (kernels.empty() || competes || backend == AttentionBackend::aten) {
+    kernels.push_back({AttentionBackend::aten, reference_attention});
+  }
+  return kernels;
+}
+
 at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                     const Documents& documents, int64_t window) {
+                     const Documents& documents, int64_t window, AttentionBackend backend) {
   check_arguments(q, k, v, documents);
   // With no tokens, the weights before all three must still get their zero gradients.
   if (documents.lengths.empty()) return q + (k + v).sum();
   const bool narrows = window > 0 && window < std::ranges::max(documents.lengths);
-  return fastest_attention(q, k, v, documents, narrows ? window : 0);
+  const AttentionCall call{{q, k, v}, documents, narrows ? window : 0};
+  return choose_kernel(call, backend).run(call);
 }
 
 }  // namespace shardwright::ops

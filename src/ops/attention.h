@@ -4,24 +4,46 @@
 
 #include <algorithm>
 #include <functional>
+#include <vector>
 
 #include "ops/ops.h"
 
-/// The ways to compute `attention`. ATen differentiates them all. Here a `window` above 0 is
-/// shorter than the longest document.
+/// The ways to compute `attention`. ATen differentiates them all.
 namespace shardwright::ops {
 
-/// ATen's scaled dot product, a document at a time, for any device and dtype.
-at::Tensor reference_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                               const Documents& documents, int64_t window);
+struct AttentionCall {
+  Qkv inputs;
+  const Documents& documents;
+  int64_t window;  ///< 0, or shorter than the longest document
+};
 
-/// The fastest way that this build has for these arguments.
-at::Tensor fastest_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                             const Documents& documents, int64_t window);
+struct AttentionKernel {
+  AttentionBackend backend;
+  at::Tensor (*run)(const AttentionCall& call);
+};
+
+std::string_view name_of(AttentionBackend backend);
+
+/// ATen's scaled dot product, a document at a time, for any device and dtype.
+at::Tensor reference_attention(const AttentionCall& call);
+
+/// The kernels of this build that suit the call, the likely fastest first; never none. One that can
+/// take the call but is no candidate for it is listed only if it is the `backend` asked for.
+std::vector<AttentionKernel> attention_kernels(const AttentionCall& call, AttentionBackend backend);
+
+/// Those of them that are not the reference.
+std::vector<AttentionKernel> fused_attention_kernels(const AttentionCall& call,
+                                                     AttentionBackend backend);
 
 inline bool equally_long(const Documents& documents) {
   return std::ranges::adjacent_find(documents.lengths, std::not_equal_to()) ==
          documents.lengths.end();
+}
+
+/// cuDNN builds a plan for each new shape, which takes far longer than running it. Equal lengths of
+/// whole tiles recur; the length of a single row of data seldom does.
+inline bool likely_recurs(const Documents& documents) {
+  return documents.lengths.front() % 128 == 0 && equally_long(documents);
 }
 
 /// Views [documents * length, heads, head_dim] as [documents, heads, length, head_dim].

@@ -18,7 +18,6 @@ namespace shardwright::ops {
 namespace {
 
 using context::KeyGather;
-using context::Qkv;
 using context::Route;
 
 AttentionShape checked(const AttentionShape& shape) {
@@ -119,17 +118,17 @@ struct ContextSplit::Plan {
     return gather;
   }
 
-  at::Tensor attend_as_team(const Qkv& inputs, int64_t window) const {
+  at::Tensor attend_as_team(const Qkv& inputs, int64_t window, AttentionBackend backend) const {
     // ops::attention may spell a window out as a mask, which grows with the square of the length.
     if (group.size() == 1 || (teams == 1 && window == 0)) {
-      return ops::attention(inputs.q, inputs.k, inputs.v, documents, window);
+      return ops::attention(inputs.q, inputs.k, inputs.v, documents, window, backend);
     }
     return gathered_attention(inputs, gather_for(window));
   }
 
-  at::Tensor attend(const Qkv& inputs, int64_t window) const {
-    if (members == 1) return attend_as_team(inputs, window);
-    return to_own_tokens(attend_as_team(to_own_heads(inputs), window));
+  at::Tensor attend(const Qkv& inputs, int64_t window, AttentionBackend backend) const {
+    if (members == 1) return attend_as_team(inputs, window, backend);
+    return to_own_tokens(attend_as_team(to_own_heads(inputs), window, backend));
   }
 
   Group group;
@@ -157,14 +156,14 @@ const std::vector<int64_t>& ContextSplit::own_tokens() const {
 }
 
 at::Tensor ContextSplit::attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                   int64_t window) const {
+                                   int64_t window, AttentionBackend backend) const {
   plan_->check({q, k, v});
   if (!plan_->narrows(window)) window = 0;
-  if (plan_->real_tokens() > 0) return plan_->attend({q, k, v}, window);
+  if (plan_->real_tokens() > 0) return plan_->attend({q, k, v}, window, backend);
 
   // The filler stays here, but its output depends on the exchanges, so their backward runs.
   const at::Tensor none =
-      plan_->attend({q.narrow(0, 0, 0), k.narrow(0, 0, 0), v.narrow(0, 0, 0)}, window);
+      plan_->attend({q.narrow(0, 0, 0), k.narrow(0, 0, 0), v.narrow(0, 0, 0)}, window, backend);
   return at::cat({none, at::zeros_like(q)});
 }
 

@@ -31,8 +31,10 @@ class ContextSplit {
 
   /// ops::attention over the whole batch, given and giving only this rank's tokens. Every member
   /// calls it, and runs its backward, which sends the same whichever of q, k and v need gradients.
+  /// Where ranks gather each other's keys there is one kernel that fits, whatever the `backend`.
   at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                       int64_t window) const;
+                       int64_t window,
+                       AttentionBackend backend = AttentionBackend::automatic) const;
 
   /// This rank's work in `attention`: how many (query, key, head) scores it needs.
   int64_t attention_work(int64_t window) const;

@@ -15,12 +15,6 @@ struct Suffixes {
   int64_t window = 0;
 };
 
-struct Qkv {
-  at::Tensor q;
-  at::Tensor k;
-  at::Tensor v;
-};
-
 struct Attended {
   at::Tensor output;
   at::Tensor log_sum_exp;  ///< [heads, queries], in fp32 or wider

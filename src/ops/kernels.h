@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "ops/ops.h"
+#include "ops/products.h"
 
 namespace shardwright::ops {
 
@@ -20,6 +21,8 @@ struct NormBackward {
   at::Tensor inverse_rms;
   at::Tensor weight;
   bool needs_weight_gradient = true;
+  Amax amax = Amax::kSkip;
+  at::Tensor into;  ///< if defined, where the input's gradient goes; its tokens may be strided
 };
 
 struct NormGradients {
@@ -34,21 +37,55 @@ struct RowLosses {
   at::Tensor predicted;  ///< int64 [rows]: the first largest logit
 };
 
+struct Fp8Request {
+  at::ScalarType format;
+  bool plain = false;
+  bool transposed = false;
+};
+
+/// The forms that were asked for. They share their scale.
+struct Fp8Cast {
+  Fp8Matrix plain;
+  Fp8Matrix transposed;  ///< its rows are padded with zeros to a multiple of kFp8Multiple
+};
+
+/// A scale is the power of two that puts the amax between this and twice this, the format's last
+/// whole octave. So nothing overflows, and scaling itself rounds nothing.
+inline float scaled_amax_floor(at::ScalarType format) {
+  return format == at::kFloat8_e5m2 ? 0x1p14F : 0x1p7F;
+}
+
+/// A smaller amax, such as that of zeros, counts as this.
+constexpr float kLeastAmax = 0x1p-64F;
+
 /// The arithmetic under the operators of ops.h, which have checked the arguments. No autograd.
+/// An amax that is asked for is noted on the result, as amax.h describes.
 class Kernels {
  public:
   virtual ~Kernels() = default;
 
   virtual NormResult add_rms_norm(const at::Tensor& x, const at::Tensor& residual,
-                                  const at::Tensor& weight, double eps) const = 0;
+                                  const at::Tensor& weight, double eps, Amax amax) const = 0;
   virtual NormGradients add_rms_norm_backward(const NormBackward& saved) const = 0;
 
-  virtual at::Tensor rope(const at::Tensor& x, const RotaryTable& table,
-                          Rotation rotation) const = 0;
+  /// The heads of q and k rotated, and then those of v if it is defined, in one new tensor.
+  virtual at::Tensor rope(const Qkv& parts, const RotaryTable& table, Rotation rotation,
+                          Amax amax) const = 0;
 
-  virtual at::Tensor swiglu(const at::Tensor& gate_up) const = 0;
-  virtual at::Tensor swiglu_backward(const at::Tensor& gradient,
-                                     const at::Tensor& gate_up) const = 0;
+  virtual at::Tensor swiglu(const at::Tensor& gate_up, Amax amax) const = 0;
+  virtual at::Tensor swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up,
+                                     Amax amax) const = 0;
+
+  virtual at::Tensor amax(const at::Tensor& x) const = 0;
+  /// The width of the matrix x is a multiple of kFp8Multiple. An amax that is not finite gives an
+  /// infinite scale, and so no finite product.
+  virtual Fp8Cast cast_to_fp8(const at::Tensor& x, const at::Tensor& amax,
+                              const Fp8Request& request) const = 0;
+
+  /// Adds values[i] to total[rows[i]], unless rows[i] is `skipped`. The values of one row are
+  /// summed in their order, in at least fp32. `total` is contiguous, and may have another dtype.
+  virtual void add_rows(const at::Tensor& total, const at::Tensor& rows, const at::Tensor& values,
+                        int64_t skipped) const = 0;
 
   /// Consumes contiguous `logits` [rows, vocabulary]. With `leave_gradient` they become the
   /// gradient of the summed losses, softmax minus one-hot.

@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <functional>
+#include <string_view>
 #include <vector>
 
 /// The decoder's operators, all differentiable. Tokens lie end to end along dimension 0, with no
@@ -11,11 +11,34 @@
 ///
 /// Weights may be sharded parameters, whose memory is valid only inside their unit's forward and
 /// backward, and moves between the two. So an operator saves the weight itself, never a pointer.
+/// Where the engine offers a sink for a weight's gradient, the operator adds it there.
 namespace shardwright::ops {
+
+/// Whether an operator also finds the largest magnitude of what it writes, forward and backward.
+/// That spares the FP8 product next to it a pass, and changes no result.
+enum class Amax : uint8_t { kSkip, kFind };
+
+/// The widths of an FP8 product are multiples of this. The number of tokens need not be.
+constexpr int64_t kFp8Multiple = 16;
+
+struct LinearOptions {
+  /// Multiplies in FP8, forward and backward. The tensors must be bf16.
+  bool fp8 = false;
+  /// x is there in backward anyway, so FP8 casts it again and keeps no copy.
+  bool x_is_kept = false;
+};
 
 /// x [tokens, in] times the weights [out_i, in] stacked by rows, plus the biases (none, or one for
 /// each weight): [tokens, sum of out_i]. One product with no copy when the weights lie end to end.
-at::Tensor linear(const at::Tensor& x, at::TensorList weights, at::TensorList biases = {});
+at::Tensor linear(const at::Tensor& x, at::TensorList weights, at::TensorList biases = {},
+                  LinearOptions options = {});
+
+/// Throws InputError unless `linear` can multiply in FP8 there.
+void check_fp8_device(at::Device device);
+
+/// The rows of `table` at `tokens` (int64, all valid). The row `padding` gets no gradient; -1 is
+/// none.
+at::Tensor embedding(const at::Tensor& table, const at::Tensor& tokens, int64_t padding);
 
 struct Normed {
   at::Tensor normed;
@@ -24,7 +47,10 @@ struct Normed {
 
 /// RMSNorm of x + residual over the last dimension. `residual` may be undefined.
 Normed add_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
-                    double eps);
+                    double eps, Amax amax = Amax::kSkip);
+
+/// silu(gate) * up, for gate_up [tokens, 2 * width] with the gate first.
+at::Tensor swiglu(const at::Tensor& gate_up, Amax amax = Amax::kSkip);
 
 /// The cosines and sines of each token's rotary angles: [tokens, head_dim / 2], always fp32.
 struct RotaryTable {
@@ -32,12 +58,24 @@ struct RotaryTable {
   at::Tensor sin;
 };
 
-/// Rotates x [tokens, heads, head_dim], pairing element i with i + head_dim / 2. Tokens may be
-/// strided, as in a slice of a fused projection.
-at::Tensor rope(const at::Tensor& x, const RotaryTable& table);
+/// Each is [tokens, its heads, head_dim].
+struct Qkv {
+  at::Tensor q;
+  at::Tensor k;
+  at::Tensor v;
+};
 
-/// silu(gate) * up, for gate_up [tokens, 2 * width] with the gate first.
-at::Tensor swiglu(const at::Tensor& gate_up);
+/// The weights of an RMSNorm over each head of q and of k. Both or neither are defined.
+struct HeadNorms {
+  at::Tensor query;
+  at::Tensor key;
+  double eps = 0;
+};
+
+/// Splits a fused projection [tokens, heads + 2 * kv_heads, head_dim], norms q and k if there are
+/// `norms`, and rotates them, pairing element i with i + head_dim / 2. q and k share a storage.
+Qkv rotated_heads(const at::Tensor& fused, int64_t kv_heads, const RotaryTable& table,
+                  const HeadNorms& norms = {}, Amax amax = Amax::kSkip);
 
 /// Where the documents of a batch start and end.
 struct Documents {
@@ -47,26 +85,43 @@ struct Documents {
   at::Tensor offsets;  ///< int32 [documents + 1], on the device
 };
 
+enum class AttentionBackend : uint8_t {
+  automatic,  ///< by fixed rules
+  measure,    ///< the fastest that fits; the first call with each shape waits for the device
+  cudnn,
+  flash,
+  aten,
+};
+
+/// By its name as an option: "auto", or the name above. Throws InputError for any other.
+AttentionBackend attention_backend_named(std::string_view name);
+
 /// Causal attention inside each document. q is [tokens, heads, head_dim]; k and v may have fewer
-/// heads. With `window` > 0 a token sees that many tokens, itself included. Shaped as q.
+/// heads. With `window` > 0 a token sees that many tokens, itself included. Shaped as q. Throws
+/// InputError if a back end is named that cannot take these arguments.
 at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                     const Documents& documents, int64_t window);
+                     const Documents& documents, int64_t window,
+                     AttentionBackend backend = AttentionBackend::automatic);
 
 struct HeadLoss {
   at::Tensor loss;     ///< fp32 scalar: `scale` times the sum of the targets' losses
   at::Tensor correct;  ///< int64 scalar: how many targets had the largest logit
 };
 
+struct HeadLossOptions {
+  /// The logits exist this many rows at a time; 0 chooses by size.
+  int64_t chunk_rows = 0;
+  /// Promises that one backward will start at the loss itself, unscaled. Forward may then add the
+  /// weight's gradient to its sink already.
+  bool starts_backward = false;
+};
+
+/// The rows of a chunk, where the options leave the choice.
+int64_t head_chunk_rows(int64_t targets, int64_t vocabulary, bool on_cpu);
+
 /// Cross-entropy of hidden [targets, width] times weight [vocabulary, width] against labels
-/// (int64 [targets], all valid; there may be none). The logits exist `chunk_rows` rows at a time;
-/// 0 chooses by size.
+/// (int64 [targets], all valid; there may be none).
 HeadLoss head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& labels,
-                   double scale, int64_t chunk_rows = 0);
-
-using Block = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
-
-/// Runs `block` without keeping its activations, and again in backward. The gradients of the
-/// weights that it uses accumulate as usual, even if no input needs a gradient.
-std::vector<at::Tensor> recompute(Block block, const std::vector<at::Tensor>& inputs);
+                   double scale, HeadLossOptions options = {});
 
 }  // namespace shardwright::ops

@@ -1,3 +1,5 @@
+#include "ops/recompute.h"
+
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -5,7 +7,6 @@
 #include <algorithm>
 
 #include "base/check.h"
-#include "ops/ops.h"
 
 namespace shardwright::ops {
 namespace {

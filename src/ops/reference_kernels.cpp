@@ -1,7 +1,9 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include "ops/amax.h"
 #include "ops/kernels.h"
+#include "shardwright/base/rows.h"
 
 namespace shardwright::ops {
 namespace {
@@ -11,17 +13,44 @@ at::Tensor widened(const at::Tensor& x) {
   return x.to(at::toOpMathType(x.scalar_type()));
 }
 
+at::Tensor largest_magnitude(const at::Tensor& x) {
+  if (x.numel() == 0) return at::zeros({}, x.options().dtype(at::kFloat));
+  return x.abs().max().to(at::kFloat);
+}
+
+at::Tensor noted(const at::Tensor& x, Amax amax) {
+  return amax == Amax::kFind ? with_amax(x, largest_magnitude(x)) : x;
+}
+
+at::Tensor rotated(const at::Tensor& x, const RotaryTable& table, Rotation rotation) {
+  const int64_t half = x.size(2) / 2;
+  const int sign = static_cast<int>(rotation);
+  const at::Tensor pairs = widened(x).unflatten(2, {2, half});
+  const at::Tensor sin = table.sin.unsqueeze(1);
+  const at::Tensor result = pairs * table.cos.view({x.size(0), 1, 1, half});
+  result.select(2, 0).addcmul_(pairs.select(2, 1), sin, -sign);
+  result.select(2, 1).addcmul_(pairs.select(2, 0), sin, sign);
+  return result.flatten(2).to(x.scalar_type());
+}
+
+at::Tensor fp8_scale(const at::Tensor& amax, at::ScalarType format) {
+  constexpr int kExponentBits = 0x7f800000;
+  const at::Tensor power_of_two =
+      amax.clamp_min(kLeastAmax).view(at::kInt).bitwise_and(kExponentBits).view(at::kFloat);
+  return power_of_two / scaled_amax_floor(format);
+}
+
 class ReferenceKernels final : public Kernels {
  public:
   NormResult add_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
-                          double eps) const override {
+                          double eps, Amax amax) const override {
     const at::Tensor sum = residual.defined() ? x + residual : x;
     const at::Tensor wide = widened(sum);
     at::Tensor scratch = wide * wide;
     const at::Tensor inverse_rms = scratch.mean(-1, /*keepdim=*/true).add_(eps).rsqrt_();
     // As in transformers, the unit vector is rounded before it meets the weight.
     const at::Tensor unit = at::mul_out(scratch, wide, inverse_rms).to(x.scalar_type());
-    return {unit.mul_(weight), sum, inverse_rms};
+    return {noted(unit.mul_(weight), amax), sum, inverse_rms};
   }
 
   NormGradients add_rms_norm_backward(const NormBackward& saved) const override {
@@ -38,28 +67,25 @@ class ReferenceKernels final : public Kernels {
     at::mul_out(scratch, gradient, weight);
     scratch.addcmul_(unit, along_unit, -1.0 / static_cast<double>(width)).mul_(saved.inverse_rms);
     if (saved.sum_gradient.defined()) scratch.add_(saved.sum_gradient);
-    result.input = scratch.to(dtype);
+    result.input =
+        noted(saved.into.defined() ? saved.into.copy_(scratch) : scratch.to(dtype), saved.amax);
     return result;
   }
 
-  at::Tensor rope(const at::Tensor& x, const RotaryTable& table, Rotation rotation) const override {
-    const int64_t tokens = x.size(0);
-    const int64_t half = x.size(2) / 2;
-    const int sign = static_cast<int>(rotation);
-    const at::Tensor pairs = widened(x).unflatten(2, {2, half});
-    const at::Tensor sin = table.sin.unsqueeze(1);
-    const at::Tensor rotated = pairs * table.cos.view({tokens, 1, 1, half});
-    rotated.select(2, 0).addcmul_(pairs.select(2, 1), sin, -sign);
-    rotated.select(2, 1).addcmul_(pairs.select(2, 0), sin, sign);
-    return rotated.flatten(2).to(x.scalar_type());
+  at::Tensor rope(const Qkv& parts, const RotaryTable& table, Rotation rotation,
+                  Amax amax) const override {
+    std::vector heads{rotated(parts.q, table, rotation), rotated(parts.k, table, rotation)};
+    if (parts.v.defined()) heads.push_back(parts.v);
+    return noted(at::cat(heads, 1), amax);
   }
 
-  at::Tensor swiglu(const at::Tensor& gate_up) const override {
+  at::Tensor swiglu(const at::Tensor& gate_up, Amax amax) const override {
     const int64_t width = gate_up.size(1) / 2;
-    return at::silu(gate_up.narrow(1, 0, width)).mul_(gate_up.narrow(1, width, width));
+    return noted(at::silu(gate_up.narrow(1, 0, width)).mul_(gate_up.narrow(1, width, width)), amax);
   }
 
-  at::Tensor swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up) const override {
+  at::Tensor swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up,
+                             Amax amax) const override {
     const int64_t width = gate_up.size(1) / 2;
     const at::Tensor gate = gate_up.narrow(1, 0, width);
     at::Tensor result = at::empty(gate_up.sizes(), gate_up.options());
@@ -68,7 +94,33 @@ class ReferenceKernels final : public Kernels {
     at::mul_out(of_gate, gradient, gate_up.narrow(1, width, width));
     at::silu_backward_out(of_gate, of_gate, gate);
     at::silu_out(of_up, gate).mul_(gradient);
+    return noted(result, amax);
+  }
+
+  at::Tensor amax(const at::Tensor& x) const override { return largest_magnitude(x); }
+
+  Fp8Cast cast_to_fp8(const at::Tensor& x, const at::Tensor& amax,
+                      const Fp8Request& request) const override {
+    const at::Tensor scale = fp8_scale(amax, request.format);
+    const at::Tensor values = (widened(x) / scale).contiguous().to(request.format);
+    Fp8Cast result;
+    if (request.plain) result.plain = {values, scale};
+    if (request.transposed) {
+      const int64_t padded = ceil_div(x.size(0), kFp8Multiple) * kFp8Multiple;
+      const at::Tensor bytes = at::zeros({x.size(1), padded}, x.options().dtype(at::kByte));
+      bytes.narrow(1, 0, x.size(0)).copy_(values.view(at::kByte).t());
+      result.transposed = {bytes.view(request.format), scale};
+    }
     return result;
+  }
+
+  void add_rows(const at::Tensor& total, const at::Tensor& rows, const at::Tensor& values,
+                int64_t skipped) const override {
+    const auto [distinct, places] = at::_unique(rows, /*sorted=*/true, /*return_inverse=*/true);
+    const at::Tensor wide = widened(values);
+    const at::Tensor sums = wide.new_zeros({distinct.size(0), wide.size(1)});
+    sums.index_add_(0, places, wide).masked_fill_(distinct.eq(skipped).unsqueeze(1), 0);
+    total.index_copy_(0, distinct, total.index_select(0, distinct).add_(sums));
   }
 
   RowLosses cross_entropy(const at::Tensor& logits, const at::Tensor& labels,

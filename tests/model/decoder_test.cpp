@@ -1,5 +1,10 @@
 // What cannot be seen from outside the command. tests/python compares it with transformers.
 
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <mutex>
+
 #include "model/export.h"
 #include "support/expect.h"
 #include "support/ranks.h"
@@ -16,17 +21,36 @@ const std::string kConfig = R"({"model_type": "llama", "vocab_size": 21, "hidden
     "intermediate_size": 9, "num_hidden_layers": 2, "num_attention_heads": 2,
     "num_key_value_heads": 1, "initializer_range": 0.5})";
 
+/// Its widths suit FP8, and no two are equal.
+constexpr int64_t kHidden = 48;
+constexpr int64_t kMlp = 80;
+constexpr int64_t kHeads = 4;
+constexpr int64_t kKvHeads = 1;
+constexpr int64_t kHeadDim = 8;
+
+std::string wide_config(const std::string& model_type, int layers = 2) {
+  return fmt::format(R"({{"model_type": "{}", "vocab_size": 21, "hidden_size": {},
+      "intermediate_size": {}, "num_hidden_layers": {}, "num_attention_heads": {},
+      "num_key_value_heads": {}, "head_dim": {}, "tie_word_embeddings": true}})",
+                     model_type, kHidden, kMlp, layers, kHeads, kKvHeads, kHeadDim);
+}
+
 /// A decoder with random weights, whose ranks share each sequence.
 struct Model {
-  explicit Model(const DecoderOptions& options = {})
-      : decoder(DecoderConfig::parse(kConfig), options, engine) {
+  explicit Model(const DecoderOptions& options = {}, const std::string& config = kConfig)
+      : decoder(DecoderConfig::parse(config), options, engine) {
     initialize_weights(decoder, WeightSet::base, 1);
+    for (const WeightInfo& weight : decoder.layout().weights) {
+      const at::Tensor& shard = decoder.parameter(weight).shard();
+      if (weight.is_adapter()) shard.copy_(at::arange(shard.numel()).sin().view_as(shard) / 8);
+    }
   }
 
   Batch batch_of(const std::vector<Ids>& documents) const {
     Sample sample{};
     for (const Ids& ids : documents) sample.rows.push_back({ids, ids});
-    return BatchMaker(flat_mesh().group(), decoder.config(), world().device, {}).make({&sample, 1});
+    return BatchMaker(flat_mesh().group(), decoder.config(), world().device, /*dropout_seed=*/1)
+        .make({&sample, 1});
   }
 
   Engine engine{flat_mesh()};
@@ -105,12 +129,157 @@ TEST(Decoder, AFrozenBaseStaysInTheComputeDtypeAndGetsNoGradient) {
   }
 }
 
+Ids counting_ids(int length) {
+  Ids ids(length);
+  for (int i = 0; i < length; ++i) ids[i] = i * i % 21;
+  return ids;
+}
+
+std::vector<at::Tensor> gradients_of(const DecoderOptions& options, const std::string& config) {
+  Model model(options, config);
+  model.engine.poison_released_buffers();
+  for (const int length : {9, 14}) {
+    model.decoder.loss(model.batch_of({counting_ids(length), {3, 1, 2}}), 1).loss.backward();
+  }
+  std::vector<at::Tensor> gradients;
+  for (const ShardedParameter* parameter : model.engine.parameters()) {
+    if (parameter->requires_grad()) gradients.push_back(parameter->gradient().clone());
+  }
+  return gradients;
+}
+
+TEST(Decoder, SelectiveRecomputeChangesNoGradient) {
+  const WrapPolicy small_units{{"Attention", "MLP", "Embedding"}};
+  const ShardOptions bf16{.compute_dtype = at::kBFloat16};
+  const std::map<std::string, DecoderOptions> cases = {
+      {"plain", {}},
+      {"small units", {.wrap_policy = small_units}},
+      {"LoRA", {.lora = {.rank = 2, .alpha = 4, .targets = {"v_proj", "layers.1.mlp.down_proj"}}}},
+      {"dropout", {.wrap_policy = small_units, .lora = {.rank = 2, .alpha = 4, .dropout = 0.3}}},
+      {"FP8", {.sharding = bf16, .fp8 = world().device.is_cpu()}}};
+  for (const std::string model_type : {"llama", "qwen3"}) {
+    for (auto [name, options] : cases) {
+      SCOPED_TRACE(fmt::format("{}, {}", model_type, name));
+      const std::vector<at::Tensor> expected = gradients_of(options, wide_config(model_type));
+      options.recompute = Recompute::selective;
+      const std::vector<at::Tensor> actual = gradients_of(options, wide_config(model_type));
+      // A GPU's attention sums in another order each time.
+      const double tolerance = world().device.is_cpu() ? 0 : 4.0 / 256;
+      for (size_t i = 0; i < expected.size(); ++i)
+        EXPECT_TRUE(close(actual[i], expected[i], tolerance));
+    }
+  }
+}
+
+/// While it lives, it is the CPU's allocator.
+class CountedMemory : public c10::Allocator {
+ public:
+  CountedMemory() { c10::SetCPUAllocator(this); }
+  CountedMemory(const CountedMemory&) = delete;
+  CountedMemory& operator=(const CountedMemory&) = delete;
+  ~CountedMemory() override { c10::SetCPUAllocator(before_); }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    const std::scoped_lock lock(mutex);
+    void* data = c10::alloc_cpu(bytes);
+    sizes[data] = static_cast<int64_t>(bytes);
+    largest = std::max(largest, sizes[data]);
+    return {data, data, raw_deleter(), at::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* data) {
+      const std::scoped_lock lock(mutex);
+      sizes.erase(data);
+      c10::free_cpu(data);
+    };
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  static int64_t held() {
+    const std::scoped_lock lock(mutex);
+    int64_t total = 0;
+    for (const auto& [data, bytes] : sizes) total += bytes;
+    return total;
+  }
+
+  static inline int64_t largest = 0;
+
+ private:
+  static inline std::mutex mutex;
+  static inline std::map<void*, int64_t> sizes;
+  c10::Allocator* before_ = c10::GetCPUAllocator();
+};
+
+class DecoderMemory : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (world().size > 1 || !world().device.is_cpu()) GTEST_SKIP() << "needs one rank on the CPU";
+  }
+
+  /// What one more layer keeps of one more token between forward and backward.
+  static int64_t bytes_kept(const DecoderOptions& options,
+                            const std::string& model_type = "llama") {
+    const auto held = [&](int layers, int tokens) {
+      Model model(options, wide_config(model_type, layers));
+      const Batch batch = model.batch_of({counting_ids(tokens)});
+      const int64_t before = CountedMemory::held();
+      const at::Tensor states = model.decoder.hidden_states(batch);
+      return CountedMemory::held() - before;
+    };
+    return (held(3, 32) - held(3, 16) - held(2, 32) + held(2, 16)) / 16;
+  }
+
+  CountedMemory memory_;
+};
+
+TEST_F(DecoderMemory, ALayerKeepsWhatTheDocsSay) {
+  constexpr int64_t kQ = kHeads * kHeadDim;
+  constexpr int64_t kK = kKvHeads * kHeadDim;
+  constexpr int64_t kSelective = 2 * (2 * kHidden + 2 * kQ + 2 * kK + 2 * kMlp) + 4 * (2 + kHeads);
+  constexpr int64_t kCheap = 2 * kHidden + kMlp;
+  constexpr int64_t kHeadNorms = 4 * (kHeads + kKvHeads);
+  DecoderOptions options{.sharding = {.compute_dtype = at::kBFloat16}};
+  EXPECT_EQ(bytes_kept(options), kSelective + 2 * kCheap);
+  EXPECT_EQ(bytes_kept(options, "qwen3"), kSelective + 2 * kCheap + kHeadNorms + 2 * (kQ + kK));
+  options.fp8 = true;
+  EXPECT_EQ(bytes_kept(options), kSelective + kCheap);
+  options.recompute = Recompute::selective;
+  EXPECT_EQ(bytes_kept(options), kSelective);
+  options.fp8 = false;
+  EXPECT_EQ(bytes_kept(options), kSelective);
+  EXPECT_EQ(bytes_kept(options, "qwen3"), kSelective + kHeadNorms);
+  options.lora = {.rank = 3, .alpha = 1, .dropout = 0.5};
+  EXPECT_EQ(bytes_kept(options), kSelective + 2 * options.lora.rank * 7);
+  options.recompute = Recompute::full;
+  EXPECT_EQ(bytes_kept(options), 2 * kHidden);
+}
+
+TEST_F(DecoderMemory, NoMatrixHasAGradientOutsideItsFinalBuffer) {
+  Model model({}, wide_config("llama"));
+  const Batch batch = model.batch_of({{1, 2, 3}});
+  model.decoder.loss(batch, 1).loss.backward();
+  CountedMemory::largest = 0;
+  model.decoder.loss(batch, 1).loss.backward();
+  constexpr int64_t kTableBytes = kHidden * 21 * 4;  // it is smaller than any product's weights
+  EXPECT_LT(CountedMemory::largest, kTableBytes);
+}
+
+TEST(Decoder, Fp8RefusesAWidthByItsName) {
+  const DecoderOptions options{.sharding = {.compute_dtype = at::kBFloat16}, .fp8 = true};
+  EXPECT_THAT(error_of([&] { Model{options}; }), ::testing::HasSubstr("intermediate_size is 9"));
+}
+
 TEST(Projection, DropoutKeepsItsShareIndependentlyAndScalesItUp) {
   const at::Tensor identity = at::eye(200);
   const WeightsByName weights{{"p.l.weight", identity * 0},
                               {"p.l.lora_A.weight", identity},
                               {"p.l.lora_B.weight", identity}};
-  const Projection projection(weights, "p", {"l"}, {.rank = 200, .alpha = 200, .dropout = 0.2});
+  const Projection projection(weights, "p", {"l"},
+                              {.lora = {.rank = 200, .alpha = 200, .dropout = 0.2}});
   at::manual_seed(0);
   const at::Tensor y = projection(at::ones({500, 200}), at::empty({500}, at::kLong).random_());
   const at::Tensor kept = y.ne(0).to(at::kFloat);

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -16,6 +17,18 @@ using Function = std::function<Tensors(const Tensors&)>;
 inline Tensors as_leaves(Tensors tensors, const at::TensorOptions& options) {
   for (at::Tensor& tensor : tensors) tensor = tensor.detach().to(options).requires_grad_();
   return tensors;
+}
+
+/// The power of two that brings the largest magnitude just under half of the format's range.
+inline double fp8_scale(const at::Tensor& x, at::ScalarType format) {
+  const int top_exponent = format == at::kFloat8_e5m2 ? 14 : 7;
+  return std::ldexp(1.0, std::ilogb(x.abs().max().item<double>()) - top_exponent);
+}
+
+/// What is left of `x` in FP8, by ATen's own conversion. In fp64 on the CPU.
+inline at::Tensor through_fp8(const at::Tensor& x, at::ScalarType format) {
+  const double scale = fp8_scale(x, format);
+  return (x.detach().to(at::kCPU, at::kFloat) / scale).to(format).to(at::kDouble) * scale;
 }
 
 class OperatorTest : public OnDevices {

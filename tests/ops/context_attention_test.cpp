@@ -10,6 +10,7 @@
 #include <random>
 
 #include "ops/context_layout.h"
+#include "ops/recompute.h"
 #include "support/expect.h"
 #include "support/ranks.h"
 

@@ -2,7 +2,9 @@
 
 #include <limits>
 
+#include "ops/amax.h"
 #include "ops/compare.h"
+#include "ops/kernels.h"
 #include "ops/ops.h"
 
 namespace shardwright::testing {
@@ -110,25 +112,33 @@ TEST_P(Kernel, NormRoundsWhereTransformersDoesAndRepeatsItsBits) {
   EXPECT_TRUE(at::equal(weight_gradient(), weight_gradient()));
 }
 
-TEST_P(Kernel, RopeOnStridedHeads) {
+at::Tensor plain_rope(const at::Tensor& x, const at::Tensor& angles) {
+  const Tensors halves = x.chunk(2, 2);
+  const at::Tensor turn = at::polar(at::ones_like(angles), angles).unsqueeze(1);
+  const at::Tensor turned = at::complex(halves[0], halves[1]) * turn;
+  return at::cat({at::real(turned), at::imag(turned)}, 2);
+}
+
+TEST_P(Kernel, RotatedHeadsOfAStridedProjectionWithAndWithoutNorms) {
   for (const auto& layout :
        std::vector<std::array<int64_t, 2>>{{128, 64}, {128, 1}, {24, 0}, {6, 8}}) {
     const int64_t width = layout[0];
-    const int64_t offset = layout[1];
-    SCOPED_TRACE(::testing::PrintToString(layout));
     const at::Tensor angles = at::randn({19, width / 2}) * 3;
     const ops::RotaryTable table{angles.cos().to(device()), angles.sin().to(device())};
-    expect_same(
-        [&](const Tensors& in) {
-          return Tensors{ops::rope(heads_of(in[0], offset, 3, width), table)};
-        },
-        [&](const Tensors& in) {
-          const Tensors halves = heads_of(in[0], offset, 3, width).chunk(2, 2);
-          const at::Tensor turn = at::polar(at::ones_like(angles), angles).unsqueeze(1);
-          const at::Tensor turned = at::complex(halves[0], halves[1]) * turn;
-          return Tensors{at::cat({at::real(turned), at::imag(turned)}, 2)};
-        },
-        {random({19, 512})});
+    const auto fused = [&](const Tensors& in) { return heads_of(in[0], layout[1], 7, width); };
+    const Function ours = [&](const Tensors& in) {
+      const auto norms = in.size() > 1 ? ops::HeadNorms{in[1], in[2], kEps} : ops::HeadNorms();
+      const ops::Qkv heads = ops::rotated_heads(fused(in), 2, table, norms);
+      return Tensors{heads.q, heads.k, heads.v};
+    };
+    const Function plain = [&](const Tensors& in) {
+      Tensors parts = fused(in).split_with_sizes({3, 2, 2}, 1);
+      for (size_t i = 1; i < in.size(); ++i) parts[i - 1] = plain_norm(parts[i - 1], in[i]);
+      return Tensors{plain_rope(parts[0], angles), plain_rope(parts[1], angles), parts[2]};
+    };
+    SCOPED_TRACE(::testing::PrintToString(layout));
+    expect_same(ours, plain, {random({19, 1024})});
+    expect_same(ours, plain, {random({19, 1024}), random({width}), random({width})});
   }
 }
 
@@ -155,6 +165,104 @@ TEST_P(Kernel, SwigluSaturatesWithoutNaN) {
   EXPECT_TRUE(close(gate_up.grad(), at::tensor({0.0, 2.0, 0.0, 200.0})));
 }
 
+TEST_P(Kernel, EmbeddingWithRepeatedTokensAndPadding) {
+  for (const int64_t width : {8, 1040, 131}) {
+    SCOPED_TRACE(width);
+    const at::Tensor tokens = at::tensor({5, 2, 5, 0, 5, 2, 3, 8, 8, 5}, at::kLong);
+    expect_same(
+        [&](const Tensors& in) { return Tensors{ops::embedding(in[0], tokens.to(device()), 2)}; },
+        [&](const Tensors& in) { return Tensors{at::embedding(in[0], tokens, 2)}; },
+        {random({9, width})});
+  }
+}
+
+TEST_P(Kernel, RowsAreSummedInFp32AndAddedToATotalOfEitherDtype) {
+  // In bf16 a sum of ones would stop at 256.
+  const at::Tensor values = at::ones({300, 8}, GetParam());
+  const at::Tensor rows = at::ones({300}, GetParam().dtype(at::kLong));
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    const at::Tensor total = at::full({2, 8}, 4, GetParam().dtype(dtype));
+    ops::kernels_for(values).add_rows(total, rows, values, -1);
+    EXPECT_TRUE(close(total, at::tensor({4, 304}).unsqueeze(1).expand({2, 8}), 0));
+  }
+}
+
+TEST_P(Kernel, NormSwigluAndRopeFindTheAmaxOfWhatTheyWrite) {
+  const auto expect_noted = [](const at::Tensor& x) {
+    EXPECT_TRUE(close(ops::noted_amax(x), x.abs().max(), 0));
+  };
+  const auto gradient_of = [](const at::Tensor& input, const Tensors& outputs) {
+    Tensors seeds;
+    for (const at::Tensor& output : outputs) seeds.push_back(random(output.sizes()));
+    return torch::autograd::grad(outputs, {input}, seeds)[0];
+  };
+  // Rows that share a warp, rows of several warps, and rows that cannot be read in packs.
+  for (const int64_t width : {48, 1536, 78}) {
+    SCOPED_TRACE(width);
+    const at::Tensor x = random({37, width}).requires_grad_();
+    const ops::Normed norm =
+        ops::add_rms_norm(x, random({37, width}), random({width}), kEps, ops::Amax::kFind);
+    expect_noted(norm.normed);
+    expect_noted(gradient_of(x, {norm.normed, norm.sum}));
+
+    const at::Tensor gated = ops::swiglu(x, ops::Amax::kFind);
+    expect_noted(gated);
+    expect_noted(gradient_of(x, {gated}));
+
+    const at::Tensor fused = x.view({37, 3, -1});
+    const at::Tensor angles = random({37, width / 6}).to(at::kFloat);
+    const ops::Qkv heads =
+        ops::rotated_heads(fused, 1, {angles.cos(), angles.sin()}, {}, ops::Amax::kFind);
+    expect_noted(gradient_of(fused, {heads.q, heads.k, heads.v}));
+  }
+}
+
+TEST_P(Kernel, AmaxIsFoundAgainOnceTheTensorHasChanged) {
+  for (const int64_t width : {8200, 33}) {
+    const at::Tensor x = ops::swiglu(random({2, 2 * width}), ops::Amax::kFind);
+    x[1][width - 1] = -1000;
+    EXPECT_EQ(ops::amax_of(x).item<float>(), 1000);
+    x[0][5] = std::nan("");
+    EXPECT_TRUE(std::isnan(ops::amax_of(x).item<float>()));
+  }
+}
+
+ops::Fp8Cast cast_both_ways(const at::Tensor& x, at::ScalarType format) {
+  return ops::kernels_for(x).cast_to_fp8(x, ops::amax_of(x), {format, true, true});
+}
+
+at::Tensor meaning_of(const ops::Fp8Matrix& matrix) {
+  return matrix.values.to(at::kFloat) * matrix.scale;
+}
+
+TEST_P(Kernel, Fp8CastRoundsAsAtenDoesAndPadsTheTranspose) {
+  // Rows, columns, and the offset of the first column in a wider matrix.
+  const std::vector<std::array<int64_t, 3>> cases = {
+      {1, 16, 0}, {128, 64, 8}, {261, 144, 0}, {19, 48, 3}};
+  for (const at::ScalarType format : {at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
+    for (const auto& [rows, columns, offset] : cases) {
+      SCOPED_TRACE(fmt::format("{} x {} in {}", rows, columns, c10::toString(format)));
+      const at::Tensor wide = random({rows, 160}) * (random({rows, 160}) * 4).exp() * 1e-9;
+      const at::Tensor x = wide.narrow(1, offset, columns);
+      const at::Tensor expected = through_fp8(x, format);
+      const ops::Fp8Cast cast = cast_both_ways(x, format);
+      EXPECT_TRUE(close(meaning_of(cast.plain), expected, 0));
+      EXPECT_TRUE(close(meaning_of(cast.transposed),
+                        at::constant_pad_nd(expected.t(), {0, -rows & 15}), 0));
+    }
+  }
+}
+
+TEST_P(Kernel, Fp8CastKeepsZerosAndHidesNothingThatIsNotFinite) {
+  const at::Tensor x = at::zeros({3, 16}, GetParam());
+  EXPECT_TRUE(close(meaning_of(cast_both_ways(x, at::kFloat8_e4m3fn).plain), x, 0));
+  for (const double bad : {-std::numeric_limits<double>::infinity(), std::nan("")}) {
+    x[1][2] = bad;
+    EXPECT_FALSE(
+        meaning_of(cast_both_ways(x, at::kFloat8_e4m3fn).plain).isfinite().any().item<bool>());
+  }
+}
+
 TEST_P(Kernel, HeadLossForAnyChunking) {
   // Targets, vocabulary and the rows of a chunk.
   const std::vector<std::array<int64_t, 3>> cases = {
@@ -166,7 +274,7 @@ TEST_P(Kernel, HeadLossForAnyChunking) {
     labels[1] = sizes[1] - 1;
     expect_same(
         [&](const Tensors& in) {
-          return Tensors{ops::head_loss(in[0], in[1], labels, 0.3, sizes[2]).loss};
+          return Tensors{ops::head_loss(in[0], in[1], labels, 0.3, {sizes[2]}).loss};
         },
         [&](const Tensors& in) {
           return Tensors{0.3 * at::cross_entropy_loss(at::linear(in[0], in[1]), labels.cpu(), {},
@@ -180,7 +288,8 @@ TEST_P(Kernel, HeadLossSumsTheWeightGradientInFp32) {
   // Each chunk adds a half to every element. In bf16 the sum would stop at 128.
   const at::Tensor weight = at::zeros({2, 8}, GetParam()).requires_grad_();
   const at::Tensor labels = at::zeros({300}, at::device(device()).dtype(at::kLong));
-  ops::head_loss(at::ones({300, 8}, GetParam()), weight, labels, 1, 1).loss.backward();
+  ops::head_loss(at::ones({300, 8}, GetParam()), weight, labels, 1, {.chunk_rows = 1})
+      .loss.backward();
   EXPECT_TRUE(close(weight.grad(), at::tensor({-150.0, 150.0}).unsqueeze(1).expand({2, 8})));
 }
 

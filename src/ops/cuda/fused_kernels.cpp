@@ -3,7 +3,9 @@
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "ops/amax.h"
 #include "ops/cuda/launchers.h"
+#include "shardwright/base/rows.h"
 
 namespace shardwright::ops {
 namespace {
@@ -37,6 +39,23 @@ at::Tensor contiguous_like(const at::Tensor& x) {
   return at::empty(x.sizes(), x.options());
 }
 
+/// Where a kernel raises an amax from zero; undefined if none is asked for.
+at::Tensor new_amax(const at::Tensor& x, Amax amax) {
+  return amax == Amax::kFind ? at::zeros({}, x.options().dtype(at::kFloat)) : at::Tensor();
+}
+
+template <typename T = void>
+T* address_or_null(const at::Tensor& x) {
+  return x.defined() ? static_cast<T*>(x.mutable_data_ptr()) : nullptr;
+}
+
+/// `x`, or a copy if its rows cannot be read 16 bytes at a time.
+at::Tensor with_aligned_rows(const at::Tensor& x) {
+  const bool aligned = x.stride(1) == 1 && x.stride(0) * x.element_size() % 16 == 0 &&
+                       reinterpret_cast<uintptr_t>(x.const_data_ptr()) % 16 == 0;
+  return aligned ? x : contiguous_like(x).copy_(x);
+}
+
 }  // namespace
 
 cuda::Launch FusedKernels::launch_for(const at::Tensor& x) const {
@@ -45,7 +64,7 @@ cuda::Launch FusedKernels::launch_for(const at::Tensor& x) const {
 }
 
 NormResult FusedKernels::add_rms_norm(const at::Tensor& x, const at::Tensor& residual,
-                                      const at::Tensor& weight, double eps) const {
+                                      const at::Tensor& weight, double eps, Amax amax) const {
   const c10::DeviceGuard guard(x.device());
   const cuda::Shape shape = shape_of(x);
   const Input input(x);
@@ -53,6 +72,7 @@ NormResult FusedKernels::add_rms_norm(const at::Tensor& x, const at::Tensor& res
   const at::Tensor scale = weight.contiguous();
   NormResult result{contiguous_like(x), residual.defined() ? contiguous_like(x) : x,
                     at::empty({shape.tokens * shape.heads}, x.options().dtype(at::kFloat))};
+  const at::Tensor largest = new_amax(x, amax);
   cuda::add_rms_norm({.shape = shape,
                       .x = input.strided(),
                       .residual = added.strided(),
@@ -60,8 +80,10 @@ NormResult FusedKernels::add_rms_norm(const at::Tensor& x, const at::Tensor& res
                       .eps = static_cast<float>(eps),
                       .normed = result.normed.mutable_data_ptr(),
                       .sum = residual.defined() ? result.sum.mutable_data_ptr() : nullptr,
-                      .inverse_rms = result.inverse_rms.mutable_data_ptr<float>()},
+                      .inverse_rms = result.inverse_rms.mutable_data_ptr<float>(),
+                      .amax = address_or_null<float>(largest)},
                      launch_for(x));
+  result.normed = with_amax(result.normed, largest);
   return result;
 }
 
@@ -72,15 +94,20 @@ NormGradients FusedKernels::add_rms_norm_backward(const NormBackward& saved) con
   const Input sum_gradient(saved.sum_gradient);
   const Input sum(saved.sum);
   const at::Tensor weight = saved.weight.contiguous();
-  NormGradients result{contiguous_like(saved.sum), {}};
-  cuda::NormBackwardArguments arguments{.shape = shape_of(saved.sum),
-                                        .normed_gradient = normed_gradient.strided(),
-                                        .sum_gradient = sum_gradient.strided(),
-                                        .sum = sum.strided(),
-                                        .weight = weight.const_data_ptr(),
-                                        .inverse_rms = saved.inverse_rms.const_data_ptr<float>(),
-                                        .input_gradient = result.input.mutable_data_ptr(),
-                                        .weight_partials = nullptr};
+  const at::Tensor largest = new_amax(saved.sum, saved.amax);
+  NormGradients result{
+      with_amax(saved.into.defined() ? saved.into : contiguous_like(saved.sum), largest), {}};
+  cuda::NormBackwardArguments arguments{
+      .shape = shape_of(saved.sum),
+      .normed_gradient = normed_gradient.strided(),
+      .sum_gradient = sum_gradient.strided(),
+      .sum = sum.strided(),
+      .weight = weight.const_data_ptr(),
+      .inverse_rms = saved.inverse_rms.const_data_ptr<float>(),
+      .input_gradient = result.input.mutable_data_ptr(),
+      .input_gradient_stride = Input(result.input).strided().stride,
+      .weight_partials = nullptr,
+      .amax = address_or_null<float>(largest)};
   at::Tensor partials;
   if (saved.needs_weight_gradient) {
     partials = at::empty({cuda::count_norm_partials(arguments, launch.dtype), weight.numel()},
@@ -92,39 +119,106 @@ NormGradients FusedKernels::add_rms_norm_backward(const NormBackward& saved) con
   return result;
 }
 
-at::Tensor FusedKernels::rope(const at::Tensor& x, const RotaryTable& table,
-                              Rotation rotation) const {
-  const c10::DeviceGuard guard(x.device());
-  const Input input(x);
+at::Tensor FusedKernels::rope(const Qkv& parts, const RotaryTable& table, Rotation rotation,
+                              Amax amax) const {
+  const c10::DeviceGuard guard(parts.q.device());
+  const Input q(parts.q);
+  const Input k(parts.k);
+  const Input v(parts.v);
   const at::Tensor cos = table.cos.contiguous();
   const at::Tensor sin = table.sin.contiguous();
-  at::Tensor rotated = contiguous_like(x);
-  cuda::rope(
-      {shape_of(x), input.strided(), cos.const_data_ptr<float>(), sin.const_data_ptr<float>(),
-       rotation == Rotation::kForward ? 1.0F : -1.0F, rotated.mutable_data_ptr()},
-      launch_for(x));
-  return rotated;
+  const int64_t heads = parts.q.size(1) + parts.k.size(1) * (parts.v.defined() ? 2 : 1);
+  const at::Tensor result = at::empty({parts.q.size(0), heads, parts.q.size(2)}, parts.q.options());
+  const at::Tensor largest = new_amax(result, amax);
+  cuda::rope({.shape = shape_of(result),
+              .q_heads = parts.q.size(1),
+              .kv_heads = parts.k.size(1),
+              .q = q.strided(),
+              .k = k.strided(),
+              .v = v.strided(),
+              .cos = cos.const_data_ptr<float>(),
+              .sin = sin.const_data_ptr<float>(),
+              .direction = rotation == Rotation::kForward ? 1.0F : -1.0F,
+              .result = result.mutable_data_ptr(),
+              .amax = address_or_null<float>(largest)},
+             launch_for(result));
+  return with_amax(result, largest);
 }
 
-at::Tensor FusedKernels::swiglu(const at::Tensor& gate_up) const {
+at::Tensor FusedKernels::swiglu(const at::Tensor& gate_up, Amax amax) const {
   const c10::DeviceGuard guard(gate_up.device());
   const Input input(gate_up);
-  at::Tensor result = at::empty({gate_up.size(0), gate_up.size(1) / 2}, gate_up.options());
-  cuda::swiglu({result.size(0), result.size(1), input.strided(), {}, result.mutable_data_ptr()},
+  const at::Tensor result = at::empty({gate_up.size(0), gate_up.size(1) / 2}, gate_up.options());
+  const at::Tensor largest = new_amax(result, amax);
+  cuda::swiglu({result.size(0), result.size(1), input.strided(), cuda::Strided(),
+                result.mutable_data_ptr(), address_or_null<float>(largest)},
                launch_for(gate_up));
-  return result;
+  return with_amax(result, largest);
 }
 
-at::Tensor FusedKernels::swiglu_backward(const at::Tensor& gradient,
-                                         const at::Tensor& gate_up) const {
+at::Tensor FusedKernels::swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up,
+                                         Amax amax) const {
   const c10::DeviceGuard guard(gate_up.device());
   const Input input(gate_up);
   const Input incoming(gradient);
-  at::Tensor result = contiguous_like(gate_up);
+  const at::Tensor result = contiguous_like(gate_up);
+  const at::Tensor largest = new_amax(result, amax);
   cuda::swiglu_backward({gradient.size(0), gradient.size(1), input.strided(), incoming.strided(),
-                         result.mutable_data_ptr()},
+                         result.mutable_data_ptr(), address_or_null<float>(largest)},
                         launch_for(gate_up));
+  return with_amax(result, largest);
+}
+
+at::Tensor FusedKernels::amax(const at::Tensor& x) const {
+  const c10::DeviceGuard guard(x.device());
+  const at::Tensor input = x.contiguous();
+  at::Tensor largest = new_amax(x, Amax::kFind);
+  cuda::amax({input.numel(), input.const_data_ptr(), largest.mutable_data_ptr<float>()},
+             launch_for(x));
+  return largest;
+}
+
+Fp8Cast FusedKernels::cast_to_fp8(const at::Tensor& x, const at::Tensor& amax,
+                                  const Fp8Request& request) const {
+  const c10::DeviceGuard guard(x.device());
+  const at::Tensor input = with_aligned_rows(x);
+  const int64_t padded_rows = ceil_div(x.size(0), kFp8Multiple) * kFp8Multiple;
+  const at::TensorOptions fp8 = x.options().dtype(request.format);
+  const at::Tensor scale = contiguous_like(amax);
+  Fp8Cast result;
+  if (request.plain) result.plain = {at::empty(x.sizes(), fp8), scale};
+  if (request.transposed) result.transposed = {at::empty({x.size(1), padded_rows}, fp8), scale};
+  cuda::cast_to_fp8({.rows = x.size(0),
+                     .padded_rows = padded_rows,
+                     .columns = x.size(1),
+                     .x = {input.const_data_ptr(), input.stride(0)},
+                     .amax = amax.const_data_ptr<float>(),
+                     .least_amax = kLeastAmax,
+                     .scaled_amax_floor = scaled_amax_floor(request.format),
+                     .is_e5m2 = request.format == at::kFloat8_e5m2,
+                     .plain = address_or_null<uint8_t>(result.plain.values),
+                     .transposed = address_or_null<uint8_t>(result.transposed.values),
+                     .scale = scale.mutable_data_ptr<float>()},
+                    launch_for(x));
   return result;
+}
+
+void FusedKernels::add_rows(const at::Tensor& total, const at::Tensor& rows,
+                            const at::Tensor& values, int64_t skipped) const {
+  if (!accept(total)) return reference_kernels().add_rows(total, rows, values, skipped);
+  const c10::DeviceGuard guard(total.device());
+  const Input input(values);
+  const auto [sorted, order] =
+      rows.contiguous().sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+  cuda::add_rows({.count = values.size(0),
+                  .width = values.size(1),
+                  .values = input.strided(),
+                  .sorted_rows = sorted.const_data_ptr<int64_t>(),
+                  .order = order.const_data_ptr<int64_t>(),
+                  .skipped = skipped,
+                  .total = total.mutable_data_ptr(),
+                  .total_dtype = launch_for(total).dtype},
+                 launch_for(values));
 }
 
 RowLosses FusedKernels::cross_entropy(const at::Tensor& logits, const at::Tensor& labels,

@@ -15,11 +15,18 @@ class FusedKernels final : public Kernels {
   }
 
   NormResult add_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
-                          double eps) const override;
+                          double eps, Amax amax) const override;
   NormGradients add_rms_norm_backward(const NormBackward& saved) const override;
-  at::Tensor rope(const at::Tensor& x, const RotaryTable& table, Rotation rotation) const override;
-  at::Tensor swiglu(const at::Tensor& gate_up) const override;
-  at::Tensor swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up) const override;
+  at::Tensor rope(const Qkv& parts, const RotaryTable& table, Rotation rotation,
+                  Amax amax) const override;
+  at::Tensor swiglu(const at::Tensor& gate_up, Amax amax) const override;
+  at::Tensor swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up,
+                             Amax amax) const override;
+  at::Tensor amax(const at::Tensor& x) const override;
+  Fp8Cast cast_to_fp8(const at::Tensor& x, const at::Tensor& amax,
+                      const Fp8Request& request) const override;
+  void add_rows(const at::Tensor& total, const at::Tensor& rows, const at::Tensor& values,
+                int64_t skipped) const override;
   RowLosses cross_entropy(const at::Tensor& logits, const at::Tensor& labels,
                           bool leave_gradient) const override;
 

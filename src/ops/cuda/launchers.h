@@ -6,6 +6,7 @@
 
 /// The CUDA kernels of the operators, on plain pointers. A `void*` points to elements of the
 /// launch's dtype, and what is not `Strided` is contiguous. Outputs overlap no input.
+/// An output `amax`, unless null, is raised to the largest magnitude that the kernel writes.
 namespace shardwright::cuda {
 
 /// An input whose tokens are each contiguous, and `stride` elements apart. Absent if null.
@@ -30,6 +31,7 @@ struct NormArguments {
   void* normed;
   void* sum;  ///< written only if there is a residual
   float* inverse_rms;
+  float* amax;  ///< of `normed`
 };
 
 void add_rms_norm(const NormArguments& arguments, Launch launch);
@@ -42,7 +44,9 @@ struct NormBackwardArguments {
   const void* weight;
   const float* inverse_rms;
   void* input_gradient;
+  int64_t input_gradient_stride;
   float* weight_partials;  ///< [partials, width], whose sum is the weight's gradient; or null
+  float* amax;             ///< of the input's gradient
 };
 
 /// How many rows `weight_partials` needs, given the other arguments.
@@ -51,12 +55,17 @@ int64_t count_norm_partials(const NormBackwardArguments& arguments, Dtype dtype)
 void add_rms_norm_backward(const NormBackwardArguments& arguments, Launch launch);
 
 struct RopeArguments {
-  Shape shape;
-  Strided x;
+  Shape shape;  ///< of the result: the heads of q, of k, and of v unless it is absent
+  int64_t q_heads;
+  int64_t kv_heads;
+  Strided q;
+  Strided k;
+  Strided v;  ///< is only copied
   const float* cos;
   const float* sin;
   float direction;  ///< 1, or -1 for the inverse rotation
-  void* rotated;
+  void* result;
+  float* amax;
 };
 
 void rope(const RopeArguments& arguments, Launch launch);
@@ -67,10 +76,48 @@ struct SwigluArguments {
   Strided gate_up;
   Strided gradient;  ///< only backward reads it
   void* result;      ///< [tokens, width] from forward, [tokens, 2 * width] from backward
+  float* amax;
 };
 
 void swiglu(const SwigluArguments& arguments, Launch launch);
 void swiglu_backward(const SwigluArguments& arguments, Launch launch);
+
+struct AmaxArguments {
+  int64_t count;
+  const void* x;
+  float* amax;
+};
+
+void amax(const AmaxArguments& arguments, Launch launch);
+
+struct Fp8CastArguments {
+  int64_t rows;
+  int64_t padded_rows;  ///< a multiple of 16, as is the next
+  int64_t columns;
+  Strided x;  ///< each row starts on 16 bytes
+  const float* amax;
+  float least_amax;
+  float scaled_amax_floor;
+  bool is_e5m2;         ///< or else e4m3
+  uint8_t* plain;       ///< [rows, columns], or null
+  uint8_t* transposed;  ///< [columns, padded_rows], or null
+  float* scale;
+};
+
+void cast_to_fp8(const Fp8CastArguments& arguments, Launch launch);
+
+struct AddRowsArguments {
+  int64_t count;
+  int64_t width;
+  Strided values;
+  const int64_t* sorted_rows;  ///< values[order[i]] is added to total[sorted_rows[i]]
+  const int64_t* order;
+  int64_t skipped;
+  void* total;
+  Dtype total_dtype;
+};
+
+void add_rows(const AddRowsArguments& arguments, Launch launch);
 
 struct CrossEntropyArguments {
   int64_t rows;

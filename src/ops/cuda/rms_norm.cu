@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/kernel.cuh"
+#include "ops/cuda/amax.cuh"
 #include "ops/cuda/launchers.h"
 
 namespace shardwright::cuda {
@@ -110,20 +111,23 @@ __global__ void __launch_bounds__(kMostThreads)
     });
   }
   const float inverse_rms = rsqrtf(row_sum(squares) / static_cast<float>(width) + in.eps);
-  if (!has_pack) return;
-
-  if (column == 0) in.inverse_rms[row] = inverse_rms;
-  if (in.residual.data != nullptr) store(static_cast<T*>(in.sum) + row * width + column, values);
-  const Floats<N> weight = load<N>(static_cast<const T*>(in.weight) + column);
-  for (int i = 0; i < N; ++i) values[i] = rounded<T>(values[i] * inverse_rms) * weight[i];
-  store(static_cast<T*>(in.normed) + row * width + column, values);
+  BlockAmax<T> amax;
+  if (has_pack) {
+    if (column == 0) in.inverse_rms[row] = inverse_rms;
+    if (in.residual.data != nullptr) store(static_cast<T*>(in.sum) + row * width + column, values);
+    const Floats<N> weight = load<N>(static_cast<const T*>(in.weight) + column);
+    for (int i = 0; i < N; ++i) values[i] = rounded<T>(values[i] * inverse_rms) * weight[i];
+    store(static_cast<T*>(in.normed) + row * width + column, values);
+    amax.add(values);
+  }
+  amax.raise(in.amax);
 }
 
 /// Writes this thread's pack of one row's input gradient, and adds to its part of the weight's.
 /// Threads past the last row or column take part in the reduction only.
 template <typename T, int N>
 __device__ void norm_backward_row(const NormBackwardArguments& in, int64_t row,
-                                  Floats<N>& weight_gradient) {
+                                  Floats<N>& weight_gradient, BlockAmax<T>& amax) {
   const int64_t width = in.shape.width;
   const int64_t column = own_column<N>();
   const bool has_row = row < in.shape.tokens * in.shape.heads;
@@ -158,20 +162,25 @@ __device__ void norm_backward_row(const NormBackwardArguments& in, int64_t row,
   const float along_unit = row_sum(along_sum) * inverse_rms / static_cast<float>(width);
   if (!has_pack) return;
   for (int i = 0; i < N; ++i) result[i] -= unit[i] * (along_unit * inverse_rms);
-  store(static_cast<T*>(in.input_gradient) + row * width + column, result);
+  store(
+      static_cast<T*>(in.input_gradient) + at.token * in.input_gradient_stride + at.offset + column,
+      result);
+  amax.add(result);
 }
 
-/// Each row of threads walks a fixed set of rows and leaves one partial sum. With no atomics, the
-/// weight's gradient has the same bits on every run.
+/// Each row of threads walks a fixed set of rows and leaves one partial sum. With no atomic sum,
+/// the weight's gradient has the same bits on every run.
 template <typename T, int N>
 __global__ void __launch_bounds__(kMostThreads)
     norm_backward_kernel(const __grid_constant__ NormBackwardArguments in) {
   const int64_t rows = in.shape.tokens * in.shape.heads;
   const int64_t first = int64_t{blockIdx.x} * blockDim.y;
   Floats<N> weight_gradient = {};
+  BlockAmax<T> amax;
   for (int64_t row = first; row < rows; row += int64_t{gridDim.x} * blockDim.y) {
-    norm_backward_row<T, N>(in, row + threadIdx.y, weight_gradient);
+    norm_backward_row<T, N>(in, row + threadIdx.y, weight_gradient, amax);
   }
+  amax.raise(in.amax);
   const int64_t column = own_column<N>();
   if (in.weight_partials != nullptr && column < in.shape.width) {
     store(in.weight_partials + (first + threadIdx.y) * in.shape.width + column, weight_gradient);
@@ -182,7 +191,8 @@ int backward_pack_size(const NormBackwardArguments& in, Dtype dtype) {
   return pack_size(
       dtype,
       {in.normed_gradient.data, in.sum_gradient.data, in.sum.data, in.weight, in.input_gradient},
-      {in.shape.width, in.normed_gradient.stride, in.sum_gradient.stride, in.sum.stride});
+      {in.shape.width, in.normed_gradient.stride, in.sum_gradient.stride, in.sum.stride,
+       in.input_gradient_stride});
 }
 
 /// No more blocks than can be resident at once: more would only add partial sums.

@@ -1,6 +1,7 @@
 // SwiGLU. A thread takes one pack of the gate and the matching pack of the up projection.
 
 #include "base/kernel.cuh"
+#include "ops/cuda/amax.cuh"
 #include "ops/cuda/launchers.h"
 
 namespace shardwright::cuda {
@@ -13,66 +14,84 @@ __device__ float sigmoid(float x) {
   return __fdividef(1.0F, 1.0F + __expf(-x));
 }
 
+/// What one thread works on, in either direction.
 template <typename T, int N>
-__global__ void __launch_bounds__(kSwigluThreads) swiglu_kernel(const SwigluArguments in) {
-  const int64_t token = global_thread() * N / in.width;
-  const int64_t column = global_thread() * N % in.width;
-  if (token >= in.tokens) return;
+struct SwigluPlace {
+  __device__ explicit SwigluPlace(int64_t width)
+      : token(global_thread() * N / width), column(global_thread() * N % width) {}
 
-  const T* gate_up = static_cast<const T*>(in.gate_up.data) + token * in.gate_up.stride + column;
-  const Floats<N> gate = load<N>(gate_up);
-  const Floats<N> up = load<N>(gate_up + in.width);
-  Floats<N> result;
-  for (int i = 0; i < N; ++i) result[i] = gate[i] * sigmoid(gate[i]) * up[i];
-  store(static_cast<T*>(in.result) + token * in.width + column, result);
-}
-
-template <typename T, int N>
-__global__ void __launch_bounds__(kSwigluThreads) swiglu_backward_kernel(const SwigluArguments in) {
-  const int64_t token = global_thread() * N / in.width;
-  const int64_t column = global_thread() * N % in.width;
-  if (token >= in.tokens) return;
-
-  const T* gate_up = static_cast<const T*>(in.gate_up.data) + token * in.gate_up.stride + column;
-  const Floats<N> gate = load<N>(gate_up);
-  const Floats<N> up = load<N>(gate_up + in.width);
-  const Floats<N> gradient =
-      load<N>(static_cast<const T*>(in.gradient.data) + token * in.gradient.stride + column);
-  Floats<N> of_gate;
-  Floats<N> of_up;
-  for (int i = 0; i < N; ++i) {
-    const float open = sigmoid(gate[i]);
-    of_gate[i] = gradient[i] * up[i] * open * (1.0F + gate[i] * (1.0F - open));
-    of_up[i] = gradient[i] * gate[i] * open;
+  __device__ Floats<N> read(const Strided& input, int64_t first_column = 0) const {
+    return load<N>(static_cast<const T*>(input.data) + token * input.stride + first_column +
+                   column);
   }
-  T* result = static_cast<T*>(in.result) + token * 2 * in.width + column;
-  store(result, of_gate);
-  store(result + in.width, of_up);
+
+  __device__ void write(void* output, int64_t stride, int64_t first_column,
+                        const Floats<N>& values) {
+    store(static_cast<T*>(output) + token * stride + first_column + column, values);
+    amax.add(values);
+  }
+
+  int64_t token;
+  int64_t column;
+  BlockAmax<T> amax;
+};
+
+struct SwigluForward {
+  template <typename T, int N>
+  static __device__ void apply(const SwigluArguments& in, SwigluPlace<T, N>& place,
+                               const Floats<N>& gate, const Floats<N>& up) {
+    Floats<N> result;
+    for (int i = 0; i < N; ++i) result[i] = gate[i] * sigmoid(gate[i]) * up[i];
+    place.write(in.result, in.width, 0, result);
+  }
+};
+
+struct SwigluBackward {
+  template <typename T, int N>
+  static __device__ void apply(const SwigluArguments& in, SwigluPlace<T, N>& place,
+                               const Floats<N>& gate, const Floats<N>& up) {
+    const Floats<N> gradient = place.read(in.gradient);
+    Floats<N> of_gate;
+    Floats<N> of_up;
+    for (int i = 0; i < N; ++i) {
+      const float open = sigmoid(gate[i]);
+      of_gate[i] = gradient[i] * up[i] * open * (1.0F + gate[i] * (1.0F - open));
+      of_up[i] = gradient[i] * gate[i] * open;
+    }
+    place.write(in.result, 2 * in.width, 0, of_gate);
+    place.write(in.result, 2 * in.width, in.width, of_up);
+  }
+};
+
+template <typename Direction, typename T, int N>
+__global__ void __launch_bounds__(kSwigluThreads)
+    swiglu_kernel(const __grid_constant__ SwigluArguments in) {
+  SwigluPlace<T, N> place(in.width);
+  if (place.token < in.tokens) {
+    Direction::apply(in, place, place.read(in.gate_up), place.read(in.gate_up, in.width));
+  }
+  place.amax.raise(in.amax);
 }
 
-int swiglu_pack_size(const SwigluArguments& in, Dtype dtype) {
-  return pack_size(dtype, {in.gate_up.data, in.gradient.data, in.result},
-                   {in.width, in.gate_up.stride, in.gradient.stride});
-}
-
-dim3 swiglu_grid(const SwigluArguments& in, int size) {
-  return dim3(blocks_for(in.tokens * in.width / size, kSwigluThreads));
+template <typename Direction>
+void enqueue_swiglu(const char* name, const SwigluArguments& in, Launch launch) {
+  const int size = pack_size(launch.dtype, {in.gate_up.data, in.gradient.data, in.result},
+                             {in.width, in.gate_up.stride, in.gradient.stride});
+  const dim3 grid(blocks_for(in.tokens * in.width / size, kSwigluThreads));
+  with_pack(launch.dtype, size, [&](auto element, auto n) {
+    enqueue(name, swiglu_kernel<Direction, decltype(element), decltype(n)::value>, grid,
+            kSwigluThreads, launch, in);
+  });
 }
 
 }  // namespace
 
 void swiglu(const SwigluArguments& in, Launch launch) {
-  with_pack(launch.dtype, swiglu_pack_size(in, launch.dtype), [&](auto element, auto n) {
-    enqueue("swiglu", swiglu_kernel<decltype(element), decltype(n)::value>, swiglu_grid(in, n),
-            kSwigluThreads, launch, in);
-  });
+  enqueue_swiglu<SwigluForward>("swiglu", in, launch);
 }
 
 void swiglu_backward(const SwigluArguments& in, Launch launch) {
-  with_pack(launch.dtype, swiglu_pack_size(in, launch.dtype), [&](auto element, auto n) {
-    enqueue("swiglu_backward", swiglu_backward_kernel<decltype(element), decltype(n)::value>,
-            swiglu_grid(in, n), kSwigluThreads, launch, in);
-  });
+  enqueue_swiglu<SwigluBackward>("swiglu_backward", in, launch);
 }
 
 }  // namespace shardwright::cuda

@@ -3,10 +3,13 @@
 // Stands in for CUDA's header, so that the host compiler can build our kernels for the CPU. It
 // has what they use and no more.
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <tuple>
+#include <utility>
 
 #include "ops/emulation/device.h"
 
@@ -40,6 +43,23 @@ T __shfl_xor_sync(unsigned /*all_lanes*/, T value, int distance) {
   bits = shardwright::emulation::exchange_in_warp(bits, distance);
   std::memcpy(&value, &bits, sizeof(T));
   return value;
+}
+
+struct float2 {
+  float x;
+  float y;
+};
+
+inline unsigned __float_as_uint(float value) {
+  return std::bit_cast<unsigned>(value);
+}
+
+inline float __uint_as_float(unsigned bits) {
+  return std::bit_cast<float>(bits);
+}
+
+inline unsigned atomicMax(unsigned* address, unsigned value) {
+  return std::exchange(*address, std::max(*address, value));
 }
 
 using cudaStream_t = void*;

@@ -1,6 +1,8 @@
 // The sources that nvcc compiles, unchanged.
 
+#include "ops/cuda/add_rows.cu"
 #include "ops/cuda/cross_entropy.cu"
+#include "ops/cuda/fp8.cu"
 #include "ops/cuda/rms_norm.cu"
 #include "ops/cuda/rope.cu"
 #include "ops/cuda/swiglu.cu"
