@@ -18,6 +18,7 @@ nlohmann::json check_model(const ModelJob& job) {
   const DecoderConfig config = job.read_config();
   const ModelLayout layout(config, job.options.lora);
   job.options.wrap_policy.choose(layout.modules);
+  check_options(config, job.options);
   if (!job.adapter.empty()) StoredWeights::of_adapter(job.adapter, layout);
 
   const auto* frequencies = config.rotary.frequencies.const_data_ptr<float>();

@@ -1,0 +1,81 @@
+"""Selective recompute, FP8 and the choice of attention, through the command."""
+
+import pytest
+import torch
+
+from training import (
+    ADAMW,
+    DEVICE,
+    assert_same_steps,
+    load_model,
+    metrics_of,
+    packed_batches,
+    random_rows,
+    reference_run,
+    save_model,
+    train,
+)
+
+ROWS = random_rows(20)
+PACKED = dict(seq_len=24, no_shuffle=True, steps=3, global_batch=5)
+FP8_WIDTHS = dict(hidden_size=32, intermediate_size=48, head_dim=8)
+
+needs_fp8 = pytest.mark.skipif(
+    DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9),
+    reason="this GPU has no FP8 products",
+)
+
+
+def reference_steps(model):
+    return reference_run(model, packed_batches(ROWS, 24, 5, 3), **ADAMW)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("smollm2", dict(nproc=1, micro_batch=2, attention="measure")),
+        ("qwen3", dict(nproc=2, context_parallel=2, sub_modules_to_wrap="Attention,MLP,Head")),
+        ("qwen3", dict(nproc=3, context_parallel=3, attention="aten")),
+    ],
+)
+def test_selective_recompute_equals_transformers(job, tmp_path, family, layout):
+    job["model"] = save_model(tmp_path / family, family)
+    train(**job | PACKED, **ADAMW, **layout, recompute="selective")
+    assert_same_steps(metrics_of(job["out"]), reference_steps(load_model(job["model"])))
+
+
+@needs_fp8
+def test_fp8_follows_transformers_and_hardly_depends_on_the_layout(job, tmp_path):
+    job |= PACKED | dict(model=save_model(tmp_path / "wide", "llama", **FP8_WIDTHS))
+    runs = []
+    for index, layout in enumerate(
+        [
+            dict(dtype="fp8", nproc=1, micro_batch=5, recompute="none"),
+            dict(dtype="fp8", nproc=2, micro_batch=1, recompute="selective", reduce="sum"),
+            dict(dtype="bf16", nproc=1, micro_batch=5, recompute="none"),
+        ]
+    ):
+        job["out"] = tmp_path / f"run-{index}"
+        train(**job, **ADAMW, **layout)
+        runs.append(metrics_of(job["out"]))
+
+    expected = reference_steps(load_model(job["model"]))
+    for ours, theirs in zip(runs[0], expected, strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.03)
+
+    whole, split, bf16 = (run[0]["loss"] for run in runs)
+    assert abs(split - whole) < abs(bf16 - whole)
+    assert runs[1][0]["grad_norm"] == pytest.approx(runs[0][0]["grad_norm"], rel=0.01)
+
+
+def test_fp8_refuses_a_width_before_the_run_starts(job):
+    printed = train(**job, dtype="fp8", status=2)
+    assert "multiples of 16" in printed
+    assert "--dtype bf16" in printed
+    assert not (job["out"] / "metrics.jsonl").exists()
+
+
+def test_an_attention_kernel_that_cannot_run_is_refused(job):
+    printed = train(**job, attention="flash", status=2)
+    assert "--attention flash cannot take Float heads" in printed
