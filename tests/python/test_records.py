@@ -15,7 +15,7 @@ from shardwright.records.event_files import EventFiles
 from shardwright.records.recorder import Recorder
 from shardwright.records.settings_file import store_settings
 from shardwright.train.display import Display
-from training import DEVICE, metrics_of, train
+from training import DEVICE, edit_json, metrics_of, train
 
 
 def scalars(run, tag):
@@ -37,11 +37,12 @@ def history(run):
 
 def test_a_run_records_itself_and_resumes_from_its_record(job, tmp_path, monkeypatch):
     run = job["out"]
+    edit_json(job["model"] / "config.json", max_position_embeddings=512)
     monkeypatch.chdir(tmp_path)
     relative = {"model": "model", "data": "rows.jsonl", "out": "run", "eval_data": "rows.jsonl"}
     train(**relative, lora_rank=2, no_pack=True, eval_every=2, stop_after=4, dtype="auto")
     stored = yaml.safe_load((run / "settings.yaml").read_text())
-    filled = {"lr": 2e-4, "seq-len": 64, "lora-alpha": 4, "device": DEVICE, "global-batch": 8}
+    filled = {"lr": 2e-4, "seq-len": 128, "lora-alpha": 4, "device": DEVICE, "global-batch": 8}
     assert {name: stored[name] for name in filled} == filled
     assert "auto" not in [stored[name] for name in ("dtype", "recompute", "offload", "reduce")]
     derived = {"epochs": 3, "steps": 9, "warmup-steps": 0}
@@ -64,6 +65,8 @@ def test_a_run_records_itself_and_resumes_from_its_record(job, tmp_path, monkeyp
         expected = [(step["step"], pytest.approx(step[field])) for step in steps if field in step]
         assert scalars(run, tag) == expected
     assert len(steps) == 9
+    assert "comm_wait_s" in steps[0]
+    assert len(scalars(run, "speed/comm_wait_s")) == 9
 
 
 def test_the_history_forgets_steps_that_are_taken_again(tmp_path):
@@ -116,7 +119,7 @@ def test_a_skipped_step_is_not_shown_as_a_number(tmp_path):
 
 def play_a_step(run):
     plan = dict(event="plan", steps_done=0, total_steps=1, warmup_steps=0, mesh=[1, 1, 1])
-    plan |= dict(parameters=1, trained_parameters=1, units=1, sequences=1)
+    plan |= dict(chosen={}, parameters=1, trained_parameters=1, units=1, sequences=1)
     step = dict(event="step", step=1, loss=2, grad_norm=1, lr=[1], step_s=1, tokens_per_s=1)
     recorder = Recorder(run, {"lr": 1, "record": {"derived": {}}}, Display())
     recorder(plan)

@@ -50,7 +50,7 @@ class Entry:
         return json.dumps(fields, default=str)
 
     def _items(self) -> list[ScalarNode]:
-        items = self.node.value if isinstance(self.node, SequenceNode) else [self.node]
+        items: Any = self.node.value if isinstance(self.node, SequenceNode) else [self.node]
         if not all(isinstance(item, ScalarNode) for item in items):
             raise self.refusal("takes a value or a flat list. Quote a value with `: ` in it")
         return list(items)

@@ -1,8 +1,8 @@
 """A run's settings with every default and automatic choice filled in, under the flags' names."""
 
+import glob
 import math
 import platform
-import re
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
@@ -50,12 +50,12 @@ def with_plan(resolved: dict[str, Any], plan: Event) -> dict[str, Any]:
     # A resume compares a run's length as it was given, so what follows from it stands apart.
     derived = resolved["record"]["derived"] | {
         "steps": plan["total_steps"],
-        "warmup-steps": plan.get("warmup_steps"),
+        "warmup-steps": plan["warmup_steps"],
         "ranks": math.prod(plan["mesh"]),
         "shards": plan["mesh"][1],
     }
     record = resolved["record"] | {"derived": derived, "versions": _versions()}
-    chosen: dict[str, Any] = _for_yaml(plan.get("chosen", {}))
+    chosen: dict[str, Any] = _for_yaml(plan["chosen"])
     return resolved | chosen | {"record": record}
 
 
@@ -88,11 +88,12 @@ def _of_ranks(settings: Settings, placement: Placement) -> dict[str, Any]:
 
 def _absolute(source: str) -> str:
     """Of a file, a glob or a token file's stem, with any weight. A hub name stays as it is."""
-    path = source.rpartition(":")[0] or source
-    is_local = any(Path(name).exists() for name in (source, path, f"{path}.idx"))
-    if source.startswith("~") or not (is_local or re.search(r"[*?[]", source)):
-        return source
-    return str(Path(source).absolute())
+    bare = source.rpartition(":")[0]
+    for name in filter(None, (source, bare)):
+        matches = glob.iglob(name, recursive=True)  # noqa: PTH207
+        if Path(name).exists() or Path(f"{name}.idx").exists() or next(matches, None):
+            return str(Path(source).absolute())
+    return source
 
 
 def _versions() -> dict[str, str]:
