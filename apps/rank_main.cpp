@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "comm/fake.h"
+#include "comm/watchdog.h"
 #include "shardwright/base/log.h"
 #include "train/doctor.h"
 #include "train/model_setup.h"
@@ -90,11 +91,12 @@ void run(Front& front) {
       front.send("prediction", report_plan(job));
       end(front, Outcome::done);
     }
+    set_hang_handler([&front](const std::string& cause) { end(front, Outcome::echo, cause); });
     const double started = now_seconds();
     const World world = join(job, front);
     Outcome outcome = Outcome::done;
     if (job.at("task") == "doctor") {
-      front.send("doctor", examine(world));
+      front.send("doctor", examine(world, job));
     } else {
       trainer.emplace(Job::from_json(job), world, front);
       const double setup_seconds = now_seconds() - started;

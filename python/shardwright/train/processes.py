@@ -38,12 +38,13 @@ class Processes:
         self._killed: set[int] = set()
 
     def start(self, folder: Path) -> None:
+        command = [rank_program(), folder]
         # A rank inherits the mask, and lifts it once it can take these signals as a request.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             for index in range(self._placement.nproc):
                 self._by_rank[self._seat.first_rank + index] = subprocess.Popen(
-                    [rank_program(), folder], env=self._variables(index), start_new_session=True
+                    command, env=self._variables(index), start_new_session=True
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
