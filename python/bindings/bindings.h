@@ -22,6 +22,7 @@ using GroupHolder = std::unique_ptr<T, DeleteWithoutGil>;
 void bind_mesh(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_optim(pybind11::module_& module);
+void bind_data(pybind11::module_& module);
 void bind_checkpoint(pybind11::module_& module);
 
 }  // namespace shardwright::python

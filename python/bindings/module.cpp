@@ -33,6 +33,7 @@ PYBIND11_MODULE(_C, module) {                // NOLINT
   bind_mesh(module);
   bind_engine(module);
   bind_optim(module);
+  bind_data(module);
   py::module_ checkpoint = module.def_submodule("checkpoint");
   bind_checkpoint(checkpoint);
 }

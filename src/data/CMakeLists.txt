@@ -1,1 +1,2 @@
-shardwright_layer(data USES base SOURCES packing.cpp sample_order.cpp token_file.cpp)
+shardwright_layer(data USES base
+  SOURCES megatron_file.cpp mix.cpp packing.cpp sample_order.cpp token_file.cpp)

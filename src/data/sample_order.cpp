@@ -1,28 +1,94 @@
 #include "data/sample_order.h"
 
 #include "base/random.h"
+#include "data/mix.h"
 
 namespace shardwright {
+namespace {
 
-SampleOrder::SampleOrder(const Path& token_file, const DataSettings& settings)
-    : file_(token_file), settings_(settings), packing_(file_.row_lengths(), settings) {}
+using RowFiles = std::vector<std::unique_ptr<RowFile>>;
+
+std::vector<int64_t> first_rows_of(const RowFiles& files) {
+  std::vector<int64_t> first_rows{0};
+  for (const auto& file : files) first_rows.push_back(first_rows.back() + file->rows());
+  return first_rows;
+}
+
+std::vector<int64_t> row_lengths(const RowFiles& files, int64_t rows) {
+  std::vector<int64_t> lengths;
+  lengths.reserve(rows);
+  for (const auto& file : files) file->append_lengths(lengths);
+  return lengths;
+}
+
+}  // namespace
+
+/// One source's own endless list.
+class SampleOrder::Source {
+ public:
+  Source(RowFiles files, const DataSettings& settings)
+      : files_(std::move(files)),
+        first_rows_(first_rows_of(files_)),
+        settings_(settings),
+        packing_(row_lengths(files_, first_rows_.back()), settings) {}
+
+  int64_t sequences() const { return packing_.sequences(); }
+
+  std::vector<Row> rows_at(int64_t position) {
+    std::vector<Row> rows;
+    for (const int64_t row : packing_.rows_of(sequence_at(position))) {
+      const auto file = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
+      rows.push_back(files_[file]->row(row - first_rows_[file]));
+    }
+    return rows;
+  }
+
+ private:
+  int64_t sequence_at(int64_t position) {
+    if (!settings_.shuffle) return position % sequences();
+    const int64_t epoch = position / sequences();
+    if (std::exchange(shuffled_epoch_, epoch) != epoch) {
+      shuffled_ = RandomField(settings_.seed, "epoch", epoch).permutation(sequences());
+    }
+    return shuffled_[position % sequences()];
+  }
+
+  RowFiles files_;
+  std::vector<int64_t> first_rows_;  ///< of each file, and then the number of rows
+  DataSettings settings_;
+  Packing packing_;
+  int64_t shuffled_epoch_ = -1;
+  std::vector<int64_t> shuffled_;
+};
+
+SampleOrder::SampleOrder(const Path& token_file_or_mix, const DataSettings& settings) {
+  for (MixSource& source : open_mix(token_file_or_mix)) {
+    // With one seed, sources of one size, such as translations, would be shuffled alike.
+    DataSettings own = settings;
+    if (!sources_.empty()) own.seed = RandomField(settings.seed, "source").bits(sources_.size());
+    weights_.push_back(source.weight);
+    samples_per_epoch_ += sources_.emplace_back(std::move(source.files), own).sequences();
+  }
+}
+
+SampleOrder::SampleOrder(SampleOrder&&) noexcept = default;
+SampleOrder& SampleOrder::operator=(SampleOrder&&) noexcept = default;
+SampleOrder::~SampleOrder() = default;
+
+std::vector<int64_t> SampleOrder::sequences_of_each_source() const {
+  std::vector<int64_t> sequences;
+  sequences.reserve(sources_.size());
+  for (const Source& source : sources_) sequences.push_back(source.sequences());
+  return sequences;
+}
 
 int64_t SampleOrder::batch_size_at(int64_t position, int64_t wanted) const {
   return std::min(wanted, samples_per_epoch() - position % samples_per_epoch());
 }
 
 Sample SampleOrder::at(int64_t position) {
-  const int64_t epoch = position / samples_per_epoch();
-  int64_t sequence = position % samples_per_epoch();
-  if (settings_.shuffle) {
-    if (std::exchange(shuffled_epoch_, epoch) != epoch) {
-      shuffled_ = RandomField(settings_.seed, "epoch", epoch).permutation(samples_per_epoch());
-    }
-    sequence = shuffled_[sequence];
-  }
-  Sample sample{position};
-  for (const int64_t row : packing_.rows_of(sequence)) sample.rows.push_back(file_.row(row));
-  return sample;
+  const Turn turn = turn_at(weights_, position);
+  return {position, sources_[turn.source].rows_at(turn.number)};
 }
 
 }  // namespace shardwright

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "data/packing.h"
-#include "data/token_file.h"
+#include "data/row_file.h"
+#include "shardwright/base/file_system.h"
 
 namespace shardwright {
 
@@ -13,24 +14,30 @@ struct Sample {
   std::vector<Row> rows;
 };
 
-/// A token file as an endless list of packed sequences, shuffled anew each epoch. The list depends
-/// on nothing but the file and the settings, so a position in it is a run's whole data state.
+/// A token file or a mix as an endless list of packed sequences. Each source is shuffled anew
+/// whenever it runs out. The list depends on nothing but the files and the settings, so a position
+/// in it is a run's whole data state.
 class SampleOrder {
  public:
-  SampleOrder(const Path& token_file, const DataSettings& settings);
+  SampleOrder(const Path& token_file_or_mix, const DataSettings& settings);
+  SampleOrder(SampleOrder&&) noexcept;
+  SampleOrder& operator=(SampleOrder&&) noexcept;
+  ~SampleOrder();
 
-  int64_t samples_per_epoch() const { return packing_.sequences(); }
+  /// As many as all sources hold together.
+  int64_t samples_per_epoch() const { return samples_per_epoch_; }
+  std::vector<int64_t> sequences_of_each_source() const;
   /// How many samples a step at `position` takes: `wanted`, or fewer at the end of an epoch.
   int64_t batch_size_at(int64_t position, int64_t wanted) const;
   /// Its rows live as long as this object.
   Sample at(int64_t position);
 
  private:
-  TokenFile file_;
-  DataSettings settings_;
-  Packing packing_;
-  int64_t shuffled_epoch_ = -1;
-  std::vector<int64_t> shuffled_;
+  class Source;
+
+  std::vector<Source> sources_;
+  std::vector<int64_t> weights_;
+  int64_t samples_per_epoch_ = 0;
 };
 
 }  // namespace shardwright

@@ -14,11 +14,6 @@ namespace {
 
 }  // namespace
 
-int64_t Row::targets() const {
-  return std::count_if(labels.begin() + 1, labels.end(),
-                       [](int32_t label) { return label != kNoTarget; });
-}
-
 template <typename T>
 std::span<const T> TokenFile::mapped(const std::string& name) {
   const StoredTensor& tensor = file_.at(name);
@@ -50,10 +45,8 @@ Row TokenFile::row(int64_t index) const {
   return {tokens_.subspan(offsets_[index], length), labels_.subspan(offsets_[index], length)};
 }
 
-std::vector<int64_t> TokenFile::row_lengths() const {
-  std::vector<int64_t> lengths(rows());
-  for (int64_t index = 0; index < rows(); ++index) lengths[index] = row(index).size();
-  return lengths;
+void TokenFile::append_lengths(std::vector<int64_t>& lengths) const {
+  for (int64_t index = 0; index < rows(); ++index) lengths.push_back(row(index).size());
 }
 
 }  // namespace shardwright

@@ -1,31 +1,19 @@
 #pragma once
 
-#include <span>
-
+#include "data/row_file.h"
 #include "shardwright/base/safetensors.h"
 
 namespace shardwright {
 
-constexpr int32_t kNoTarget = -100;
-
-/// One document. Token i predicts label i + 1, so the first label is never a target.
-struct Row {
-  std::span<const int32_t> tokens;
-  std::span<const int32_t> labels;
-
-  int64_t size() const { return std::ssize(tokens); }
-  int64_t targets() const;
-};
-
-/// A memory-mapped file of tokenized rows, as docs/data.md specifies.
-class TokenFile {
+/// A memory-mapped file of tokenized rows, as docs/token-files.md specifies.
+class TokenFile final : public RowFile {
  public:
   /// Throws InputError if it is no token file that this version reads.
   explicit TokenFile(const Path& path);
 
-  int64_t rows() const { return std::ssize(offsets_) - 1; }
-  Row row(int64_t index) const;
-  std::vector<int64_t> row_lengths() const;
+  int64_t rows() const override { return std::ssize(offsets_) - 1; }
+  Row row(int64_t index) const override;
+  void append_lengths(std::vector<int64_t>& lengths) const override;
 
  private:
   template <typename T>

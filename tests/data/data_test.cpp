@@ -1,5 +1,7 @@
 #include "base/random.h"
+#include "data/mix.h"
 #include "data/sample_order.h"
+#include "data/token_file.h"
 #include "support/expect.h"
 #include "support/temp_dir.h"
 
@@ -81,6 +83,57 @@ TEST(SampleOrder, VersionOneNeverChanges) {
   const TempDir folder;
   SampleOrder order(write_token_file(folder / "tokens", 5), {.seq_len = 4, .seed = 7});
   EXPECT_THAT(first_tokens(order, 0, 6), ElementsAre(0, 6, 8, 2, 4, 0, 6, 2, 4, 8));
+}
+
+TEST(Mix, TakesTurnsInOrderOfTime) {
+  for (const std::vector<int64_t>& weights :
+       Sequences{{1}, {1, 1}, {3, 1}, {2, 5, 3}, {97, 1, 1, 1, 1, 1, 1}, {7, 7, 11, 13, 1, 29}}) {
+    std::vector<int64_t> taken(weights.size());
+    for (int64_t position = 0; position < 400; ++position) {
+      size_t next = 0;
+      for (size_t s = 1; s < weights.size(); ++s) {
+        if ((2 * taken[s] + 1) * weights[next] < (2 * taken[next] + 1) * weights[s]) next = s;
+      }
+      const Turn turn = turn_at(weights, position);
+      ASSERT_EQ(turn.source, next) << position;
+      ASSERT_EQ(turn.number, taken[next]++) << position;
+    }
+  }
+}
+
+TEST(Mix, IsExactFarIntoARun) {
+  const std::vector<int64_t> weights{700'000'000'001, 299'999'999'999};
+  const Turn turn = turn_at(weights, 1000 * 1'000'000'000'000);
+  EXPECT_EQ(turn.source, 0);
+  EXPECT_EQ(turn.number, 1000 * weights[0]);
+}
+
+Path write_mix(const TempDir& folder, const std::string& sources) {
+  local_file_system().write_text(
+      folder / "mix.json",
+      R"({"format": "shardwright-mix", "version": 1, "sources": )" + sources + "}");
+  return folder / "mix.json";
+}
+
+// Saved runs resume by position, as above.
+TEST(Mix, VersionOneNeverChanges) {
+  const TempDir folder;
+  write_token_file(folder / "a", 5);
+  const Path mix = write_mix(folder, R"([{"weight": 1, "files": [{"tokens": "a"}]},
+                                         {"weight": 2, "files": [{"tokens": "a"}]}])");
+  SampleOrder order(mix, {.seq_len = 2, .seed = 7});
+  EXPECT_EQ(order.samples_per_epoch(), 10);
+  EXPECT_THAT(first_tokens(order, 0, 12), ElementsAre(4, 0, 0, 8, 2, 2, 6, 4, 0, 2, 8, 6));
+}
+
+TEST(Mix, RefusesADamagedFile) {
+  const TempDir folder;
+  write_token_file(folder / "a", 5);
+  for (const char* sources : {"[]", "[", R"([{"weight": 1, "files": []}])",
+                              R"([{"weight": 0, "files": [{"tokens": "a"}]}])"}) {
+    EXPECT_THAT(error_of([&] { open_mix(write_mix(folder, sources)); }),
+                HasSubstr("cannot use the mix file"));
+  }
 }
 
 TEST(TokenFile, RefusesAnotherVersion) {

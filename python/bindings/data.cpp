@@ -1,0 +1,57 @@
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "bindings.h"
+#include "data/megatron_file.h"
+#include "data/sample_order.h"
+
+namespace shardwright::python {
+namespace {
+
+namespace py = pybind11;
+
+using Ids = std::vector<int32_t>;
+
+std::pair<std::string, std::map<std::string, int64_t>> describe_megatron(const Path& prefix,
+                                                                         int64_t max_length,
+                                                                         std::string overlong) {
+  const MegatronFile file(prefix, {.max_length = max_length, .overlong = std::move(overlong)});
+  const RowCounts& counts = file.counts();
+  return {std::string(file.dtype()),
+          {{"rows", counts.rows},
+           {"tokens", counts.tokens},
+           {"targets", counts.tokens - counts.rows},
+           {"longest", counts.longest},
+           {"cut", counts.cut},
+           {"split", counts.split},
+           {"dropped_too_long", counts.dropped_too_long},
+           {"dropped_no_target", counts.dropped_no_target}}};
+}
+
+std::vector<std::pair<Ids, Ids>> rows_at(SampleOrder& order, int64_t position) {
+  if (position < 0) throw py::index_error("a position cannot be negative");
+  std::vector<std::pair<Ids, Ids>> rows;
+  for (const Row& row : order.at(position).rows) {
+    rows.emplace_back(Ids(row.tokens.begin(), row.tokens.end()),
+                      Ids(row.labels.begin(), row.labels.end()));
+    rows.back().second[0] = kNoTarget;
+  }
+  return rows;
+}
+
+SampleOrder open_order(const Path& path, int64_t seq_len, bool pack, bool shuffle, uint64_t seed) {
+  return {path, {.seq_len = seq_len, .pack = pack, .shuffle = shuffle, .seed = seed}};
+}
+
+}  // namespace
+
+void bind_data(py::module_& module) {
+  module.def("describe_megatron", &describe_megatron, WithoutGil());
+  py::class_<SampleOrder>(module, "SampleOrder")
+      .def(py::init(&open_order), py::arg("path"), py::arg("seq_len"), py::arg("pack"),
+           py::arg("shuffle"), py::arg("seed"))
+      .def("sequences_of_each_source", &SampleOrder::sequences_of_each_source)
+      .def("rows_at", &rows_at);
+}
+
+}  // namespace shardwright::python
