@@ -63,7 +63,8 @@ uint64_t header_size(std::string_view start, uint64_t file_size) {
   if (start.size() < kLengthBytes) fail("it is cut short, at {} bytes", start.size());
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
-  if (length > kMaxHeaderBytes) fail("it does not start with a header");
+  if (length > kMaxHeaderBytes)
+    fail("it does not start with a header of at most {} bytes", kMaxHeaderBytes);
   if (kLengthBytes + length > file_size) fail("it is cut short inside its header");
   return kLengthBytes + length;
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwright.errors import InputError
 from shardwright.hub import asset_files
+from shardwright.json_files import read_object
 
 _TORCH_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -16,9 +17,9 @@ class Assets:
 
     def __init__(self, model_dir: Path, folder: Path) -> None:
         self.folder = folder
+        self.config = read_object(model_dir / "config.json")
         for path in asset_files(model_dir):
             shutil.copyfile(path, folder / path.name)
-        self.config = _read_object(model_dir / "config.json")
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps(content, indent=2) + "\n")
@@ -55,23 +56,11 @@ class Assets:
         special = {
             key: self.config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
         }
-        generation = _read_object(path) if path.exists() else special
+        generation = read_object(path) if path.exists() else special
         known = generation.get("eos_token_id")
         known = [known] if isinstance(known, int) else list(known or ())
         if new := [token for token in ids if token not in known]:
             self.write(path.name, generation | {"eos_token_id": known + new})
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(
-            f"{path} is not valid JSON ({error}): mend it or download it again"
-        ) from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return content
 
 
 def _parse_rope_scaling(text: str) -> dict[str, Any]:
@@ -80,7 +69,7 @@ def _parse_rope_scaling(text: str) -> dict[str, Any]:
             return dict(json.loads(text))
         kind, _, factor = text.partition(":")
         return {"rope_type": kind} | ({"factor": float(factor)} if factor else {})
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InputError(
             f"--rope-scaling is {text!r}: give TYPE:FACTOR, as in yarn:4, or a JSON object"
         ) from None

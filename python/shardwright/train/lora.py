@@ -1,11 +1,11 @@
 """LoRA's settings, from flags or from a PEFT adapter, and as PEFT reads them."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shardwright.errors import InputError
+from shardwright.json_files import read_object
 from shardwright.train.settings import Settings, flag_of
 
 CONFIG_NAME = "adapter_config.json"
@@ -90,8 +90,8 @@ def _of_adapter(folder: Path, settings: Settings) -> Lora:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        config: dict[str, Any] = dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
+        config = read_object(path)
+    except OSError as error:
         raise InputError(
             f"cannot read {path} ({error}): give --adapter a PEFT adapter's folder"
         ) from None
