@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 from safetensors.numpy import load_file
 
 from shardwright.data import DataOptions, TokenFile, encoder, prepare
@@ -99,3 +100,25 @@ def user(content):
 
 def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
+
+
+def sequences_of(file, seq_len, count, pack=True, shuffle=True, seed=0):
+    """The ids of the rows of the first sequences that a run would take."""
+    from shardwright._extension import native
+
+    order = native.SampleOrder(str(file.path), seq_len, pack, shuffle, seed)
+    return [[tokens for tokens, _ in order.rows_at(position)] for position in range(count)]
+
+
+def build_megatron(prefix, documents, dtype=np.uint16, **options):
+    """Each document is two sequences, as with --split-sentences."""
+    import torch
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype, **options)
+    for ids in documents:
+        for sentence in (ids[:3], ids[3:]):
+            builder.add_item(torch.tensor(sentence, dtype=torch.float64))
+        builder.end_document()
+    builder.finalize(f"{prefix}.idx")
+    return prefix

@@ -1,12 +1,17 @@
 """The token file's format, the cache, and what preparing costs."""
 
+import errno
+import fcntl
 import hashlib
 import io
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,7 +20,7 @@ import pytest
 from safetensors import safe_open
 
 from data_support import VOCAB_SIZE, prepare_rows, prepare_sources, smollm2, write_rows
-from shardwright.data import DataOptions, pipeline, prepare
+from shardwright.data import DataOptions, lock, prepare, tokenizing
 from shardwright.data.token_file import read_verified
 from shardwright.errors import InputError
 
@@ -82,6 +87,8 @@ def test_the_key_is_the_content_and_not_the_path_or_time(tmp_path, source, optio
 
 def test_every_option_and_tokenizer_file_is_in_the_key(tmp_path, source, options):
     changes = [{}, {"vocab_size": 11}, {"max_length": 2}, {"chat_template": "{{ 1 }}"}]
+    changes += [{"columns": "text=body"}, {"text_rows": "line"}, {"encoding": "cp1252"}]
+    changes += [{"template_date": "2030-01-01"}]
     for change in [*changes, {"train_on": "all"}, {"overlong": "drop"}]:
         assert not prepare([source], replace(options, **change), cache_dir=tmp_path).from_cache
     options.model_dir.mkdir()
@@ -103,7 +110,15 @@ def test_a_damaged_entry_is_made_again(tmp_path, source, options):
         assert first.path.read_bytes() == good
 
 
-def test_of_several_jobs_at_once_one_writes_and_all_agree(tmp_path, options):
+def no_flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+@pytest.mark.parametrize("flock", ["shared", "missing", "kept to each host"])
+def test_of_several_jobs_at_once_one_writes_and_all_agree(tmp_path, options, monkeypatch, flock):
+    if flock != "shared":
+        monkeypatch.setattr(fcntl, "flock", no_flock if flock == "missing" else lambda *_: None)
+        monkeypatch.setattr(socket, "gethostname", lambda: f"host{threading.get_ident()}")
     source = str(write_rows(tmp_path / "many.jsonl", ROWS * 500))
     with ThreadPoolExecutor(4) as pool:
         jobs = [pool.submit(prepare, [source], options, cache_dir=tmp_path) for _ in range(4)]
@@ -112,15 +127,43 @@ def test_of_several_jobs_at_once_one_writes_and_all_agree(tmp_path, options):
     assert len({replace(file, from_cache=True) for file in files}) == 1
 
 
+@pytest.mark.parametrize(("host", "patience"), [(socket.gethostname(), 1e9), ("another", 0)])
+def test_a_dead_writers_claim_is_taken_over(tmp_path, source, options, monkeypatch, host, patience):
+    monkeypatch.setattr(lock, "_SECONDS_UNTIL_DEAD", patience)
+    first = prepare([source], options, cache_dir=tmp_path)
+    first.path.unlink()
+    first.path.with_suffix(".claim").write_text(f"{host}\n...")
+    assert prepare([source], options, cache_dir=tmp_path) == first
+    assert not first.path.with_suffix(".claim").exists()
+
+
+def test_a_writer_shows_that_it_lives(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_SECONDS_BETWEEN_BEATS", 0.001)
+    with lock.sole_writer(tmp_path / "entry.safetensors"):
+        before = (tmp_path / "entry.claim").read_text()
+        for _ in range(3000):
+            if (tmp_path / "entry.claim").read_text() != before:
+                return
+            time.sleep(0.01)
+    pytest.fail("the claim never changed")
+
+
+def test_warnings_are_said_again_on_a_hit(tmp_path, options, capsys):
+    source = str(write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2], "id": 7}]))
+    for from_cache in (False, True):
+        assert prepare([source], options, cache_dir=tmp_path).from_cache == from_cache
+        assert capsys.readouterr().err.count("these columns are not used: 'id'") == 1
+
+
 def test_a_source_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatch):
     path = write_rows(tmp_path / "growing.jsonl", ROWS)
-    read_records = pipeline.read_records
+    read_records = tokenizing.read_records
 
-    def grow_then_read(files, advance):
+    def grow_then_read(*arguments):
         write_rows(path, ROWS * 2)
-        return read_records(files, advance)
+        return read_records(*arguments)
 
-    monkeypatch.setattr(pipeline, "read_records", grow_then_read)
+    monkeypatch.setattr(tokenizing, "read_records", grow_then_read)
     with pytest.raises(InputError, match="changed while it was read"):
         prepare_sources(tmp_path, [path])
     assert not list(tmp_path.rglob("*.safetensors"))
@@ -150,7 +193,7 @@ from shardwright.data import DataOptions, prepare
 model, cache, *sources = sys.argv[1:]
 options = DataOptions(Path(model), {VOCAB_SIZE}, 1024)
 hits = [prepare([source], options, cache_dir=Path(cache)).from_cache for source in sources]
-print(json.dumps([hits, [name for name in ("torch", "transformers") if name in sys.modules]]))
+print(json.dumps([hits, [name for name in ("torch", "transformers", "pyarrow") if name in sys.modules]]))
 """
     arguments = [smollm2(), tmp_path / "cache", tmp_path / "rows.jsonl", source]
     output = subprocess.check_output([sys.executable, "-c", script, *arguments])

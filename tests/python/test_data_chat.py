@@ -1,7 +1,9 @@
 """Chat rows: ids against transformers' rendering, and targets against its assistant masks."""
 
+import json
 import re
 import shutil
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -155,6 +157,63 @@ def test_reasoning_and_tool_calls_are_targets_and_tool_replies_are_not(tmp_path)
         f"<think>\nAsk both.\n</think>\n\n{calls}<|im_end|>",
         "<think>\nWarm wins.\n</think>\n\nRome.<|im_end|>",
     ]
+
+
+def dialects_of_the_tool_chat():
+    question, asking, cold, warm, answer = TOOL_CHAT["messages"]
+    functions = [each["function"] for each in asking["tool_calls"]]
+    quoted = [{"name": f["name"], "arguments": json.dumps(f["arguments"])} for f in functions]
+    thought = {"type": "thinking", "thinking": "Ask both."}
+    uses = [{"type": "tool_use", "name": f["name"], "input": f["arguments"]} for f in functions]
+    results = [{"type": "tool_result", "content": m["content"]} for m in (cold, warm)]
+    parts = [{"type": "text", "text": "Oslo or ", "image_url": None}, "Rome?"]
+    shouted = [{k.title(): v for k, v in m.items()} for m in (question, cold)]
+    return [
+        [user(parts), asking, reply([{"type": "text", "text": "cold"}]), warm, answer],
+        [question, asking | {"content": None, "tool_calls": quoted}, cold, warm, answer],
+        [question, asking | {"tool_calls": json.dumps(functions)}, cold, warm, answer],
+        [question, assistant([thought, *uses]), user(results), answer | {"tool_calls": []}],
+        [shouted[0] | {"Role": " USER"}, asking | {"role": "Model"}, shouted[1], warm, answer],
+        [
+            {"from": "human", "value": question["content"]},
+            {
+                "from": "function_call",
+                "value": json.dumps(quoted),
+                "reasoning_content": "Ask both.",
+            },
+            {"from": "observation", "value": "cold"},
+            {"role": "function", "content": "warm"},
+            answer,
+        ],
+    ]
+
+
+def test_every_dialect_of_a_chat_gives_the_same_tokens(tmp_path):
+    tools = json.dumps(TOOL_CHAT["tools"])
+    rows = [TOOL_CHAT, *({"messages": m, "tools": tools} for m in dialects_of_the_tool_chat())]
+    result = prepare_rows(tmp_path, rows, other_family(), chat_template=unmarked(QWEN3))
+    assert result.tokens == result.tokens[:1] * 7
+    assert result.labels == result.labels[:1] * 7
+
+
+@pytest.mark.parametrize("form", [unmarked, marked])
+def test_a_template_is_never_told_the_real_date(tmp_path, form, capsys):
+    pattern = "On %A %d %b %Y (%-m/%-d, %H:%M), 5%%d "
+    clock = f"\n{{% if strftime_now is defined %}}{{{{ strftime_now('{pattern}') }}}}{{% endif %}}"
+    template = clock + form(QWEN25)
+    for settings, day in [
+        ({}, date(2024, 7, 26)),
+        ({"template_date": "2031-02-03"}, date(2031, 2, 3)),
+    ]:
+        rows = [{"messages": TWO_TURNS}]
+        result = prepare_rows(tmp_path, rows, other_family(), chat_template=template, **settings)
+        assert (
+            tokenizer_in(other_family())
+            .decode(result.tokens[0])
+            .startswith(f"\n{day:{pattern}}<|im_start|>")
+        )
+        assert result.targets() == ["Hello.<|im_end|>", "Shard.<|im_end|>"]
+    assert "--template-date" in capsys.readouterr().err
 
 
 def test_what_the_generation_prompt_supplies_is_no_target(tmp_path):

@@ -8,7 +8,7 @@ import typer
 
 import shardwright
 from shardwright._native import check_installed_torch
-from shardwright.cli import checkpoint
+from shardwright.cli import checkpoint, data
 from shardwright.cli.flags import run_command, with_settings
 from shardwright.cli.report import report
 from shardwright.errors import InputError, RunError, Stopped
@@ -92,6 +92,7 @@ app.command("plan")(with_settings(_plan))
 app.command("doctor")(with_settings(_doctor, _DOCTOR_FLAGS))
 app.command("report")(report)
 app.add_typer(checkpoint.app, name="checkpoint")
+app.add_typer(data.app, name="data")
 
 
 def _exit(status: int, message: str) -> NoReturn:

@@ -1,7 +1,7 @@
-"""Turns data files into a cached token file. docs/data.md describes the rows and the format."""
+"""Turns data files into a cached token file. docs/data.md is the manual."""
 
 from shardwright.data.options import DataOptions
 from shardwright.data.pipeline import prepare
-from shardwright.data.token_file import Counts, TokenFile
+from shardwright.data.token_file import Counts, Share, TokenFile
 
-__all__ = ["Counts", "DataOptions", "TokenFile", "prepare"]
+__all__ = ["Counts", "DataOptions", "Share", "TokenFile", "prepare"]

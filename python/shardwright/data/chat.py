@@ -1,10 +1,12 @@
 """Renders a chat and decides which of its characters are targets."""
 
 import json
+from datetime import date
 from functools import lru_cache
 
-from shardwright.data.options import TrainOn
-from shardwright.data.progress import note
+from shardwright.data.clock import reads_the_clock, with_fixed_date
+from shardwright.data.options import DataOptions
+from shardwright.data.progress import warn
 from shardwright.data.rows import Chat
 from shardwright.data.template import Span, Template, choose_template
 from shardwright.data.tokenizer import Tokenizer
@@ -13,15 +15,15 @@ from shardwright.errors import InputError
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Tokenizer, template: str | None, train_on: TrainOn) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str | None, options: DataOptions) -> None:
         self.stop_ids: set[int] = set()
         """The tokens that end an assistant's turn, for the chats seen so far."""
         self._tokenizer = tokenizer
         self._override = template
-        self._train_on = train_on
+        self._train_on = options.train_on
+        self._today = date.fromisoformat(options.template_date)
         added = tokenizer.added_tokens_decoder
         self._special_tokens = {t.content: i for i, t in added.items() if t.special}
-        self._warnings: set[str] = set()
         self._templates: dict[str, Template] = {}
         self._delimiters = lru_cache(maxsize=64)(self._learn_delimiters)
 
@@ -30,7 +32,7 @@ class ChatRenderer:
         if not chat.messages:
             return "", []
         template = self._template_for(chat)
-        template.check_roles(chat)
+        chat = template.with_known_roles(chat)
         text = template.render(chat)
         self._check_plain_tokenization(template, chat, text)
         self._warn_of_lost_prompts(chat, text)
@@ -50,7 +52,14 @@ class ChatRenderer:
     def _template_for(self, chat: Chat) -> Template:
         source = choose_template(self._tokenizer, self._override, chat)
         if source not in self._templates:
-            self._templates[source] = Template(self._tokenizer, source)
+            self._templates[source] = Template(
+                self._tokenizer, with_fixed_date(source, self._today)
+            )
+            if reads_the_clock(source):
+                warn(
+                    f"the chat template asks for today's date, and is told {self._today} so that "
+                    "the tokens never change. --template-date gives another."
+                )
         return self._templates[source]
 
     def _check_plain_tokenization(self, template: Template, chat: Chat, text: str) -> None:
@@ -71,9 +80,7 @@ class ChatRenderer:
                 self._warn(f"leaves out or rewrites a {message['role']} message")
 
     def _warn(self, fault: str) -> None:
-        if fault not in self._warnings:
-            self._warnings.add(fault)
-            note(f"Warning: the chat template {fault}. --chat-template gives another.")
+        warn(f"the chat template {fault}. --chat-template gives another.")
 
     def _targets_of_each_turn(self, template: Template, chat: Chat, text: str) -> list[list[Span]]:
         arguments = json.dumps(chat.template_arguments)

@@ -90,7 +90,7 @@ class Encoder:
 
     def _render(self, chat: Chat) -> _RenderedChat:
         if self._chats is None:
-            self._chats = ChatRenderer(self._tokenizer, self._template, self._options.train_on)
+            self._chats = ChatRenderer(self._tokenizer, self._template, self._options)
         return _RenderedChat(*self._chats.render(chat))
 
     def _encode_batch(self, batch: list[tuple[Place, _Ready]]) -> Iterator[Sample]:

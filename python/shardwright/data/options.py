@@ -1,13 +1,20 @@
 """The settings that decide which tokens a data file becomes."""
 
+import io
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Literal, get_args
 
+from shardwright.data.columns import Columns
 from shardwright.errors import InputError
 
 TrainOn = Literal["assistant", "last", "all"]
 Overlong = Literal["truncate", "drop", "split", "error"]
+TextRows = Literal["file", "paragraph", "line"]
+
+# What Llama 3's templates print where they have no clock.
+DEFAULT_TEMPLATE_DATE = "2024-07-26"
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,13 @@ class DataOptions:
     train_on: TrainOn = "assistant"
     overlong: Overlong | None = None
     """None splits text rows and truncates the others."""
+    columns: str | None = None
+    """Which columns hold what, as in "question=Frage,answer=Antwort"."""
+    text_rows: TextRows = "file"
+    encoding: str | None = None
+    """Of those files that are not Unicode."""
+    template_date: str = DEFAULT_TEMPLATE_DATE
+    """What a chat template takes for today."""
 
     def __post_init__(self) -> None:
         if self.max_length < 2:
@@ -31,6 +45,27 @@ class DataOptions:
         _check_choice("--train-on", self.train_on, get_args(TrainOn))
         if self.overlong is not None:
             _check_choice("--overlong", self.overlong, get_args(Overlong))
+        _check_choice("--text-rows", self.text_rows, get_args(TextRows))
+        Columns(self.columns)
+        _check_encoding(self.encoding)
+        _check_date(self.template_date)
+
+
+def _check_encoding(name: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"--data-encoding is {name!r}. Give a name that Python knows, such as cp1252, "
+            "mac-roman, shift-jis or gbk."
+        ) from None
+
+
+def _check_date(text: str) -> None:
+    try:
+        date.fromisoformat(text)
+    except ValueError:
+        raise InputError(f"--template-date is {text!r}. Give a date such as 2025-01-31.") from None
 
 
 def _check_choice(flag: str, value: str, choices: tuple[str, ...]) -> None:

@@ -13,10 +13,11 @@ _LONGEST_QUOTE = 80
 @dataclass(frozen=True)
 class Place:
     path: Path
-    line: int
+    number: int
+    unit: str = "line"
 
     def error(self, message: str) -> InputError:
-        return InputError(f"{self.path}, line {self.line}: {message}")
+        return InputError(f"{self.path}, {self.unit} {self.number}: {message}")
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -25,6 +26,13 @@ class Place:
             yield
         except InputError as error:
             raise self.error(str(error)) from None
+
+
+Record = tuple[Place, object]
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
 
 
 def quote(value: object) -> str:

@@ -4,19 +4,44 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich import progress
 from rich.console import Console
 
+from shardwright.plain_text import plain
+
+Advance = Callable[[int], None]
+
 _SECONDS_BETWEEN_LINES = 15.0
+_MOST_KEPT_WARNINGS = 50
+_kept: ContextVar[list[str]] = ContextVar("kept")
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    """Says how the data was read. The token file keeps it, to be said again on each use."""
+    kept = _kept.get([])
+    if text not in kept:
+        note(f"Warning: {text}")
+        if len(kept) < _MOST_KEPT_WARNINGS:
+            kept.append(text)
 
 
 @contextmanager
-def show_progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+def keep_warnings() -> Iterator[list[str]]:
+    token = _kept.set([])
+    try:
+        yield _kept.get()
+    finally:
+        _kept.reset(token)
+
+
+@contextmanager
+def show_progress(title: str, total_bytes: int) -> Iterator[Advance]:
     """Yields a function to call with each number of bytes done."""
     if not sys.stderr.isatty():
         yield _PlainLines(title, total_bytes).advance
@@ -29,7 +54,7 @@ def show_progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None
         console=Console(stderr=True, markup=False, highlight=False, emoji=False),
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(title, total=total_bytes)
+        task = bar.add_task(plain(title), total=total_bytes)
         yield lambda size: bar.advance(task, size)
 
 

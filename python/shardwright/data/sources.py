@@ -1,39 +1,68 @@
-"""Finds the files that paths, folders and globs stand for, and reads their records."""
+"""Finds the files and the weights that the values of --data stand for."""
 
 import glob
-from collections.abc import Callable, Iterator, Sequence
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
-from shardwright.data.jsonl import read_jsonl
-from shardwright.data.place import Place
+from shardwright.data import hub_data
+from shardwright.data.place import quote, unreadable
 from shardwright.data.progress import note
+from shardwright.data.readers import format_of
 from shardwright.errors import InputError
 
-Record = tuple[Place, object]
-Reader = Callable[[Path, Callable[[int], None]], Iterator[Record]]
-
-# A folder gives the files with these suffixes. A file named outright may have any, and is JSONL.
-_READERS: dict[str, Reader] = {".jsonl": read_jsonl, ".ndjson": read_jsonl}
-
-
-def find_files(sources: Sequence[str], flag: str) -> list[Path]:
-    """The sources in the order given, the files of each sorted by path."""
-    if not sources:
-        raise InputError(f"{flag} names no file. Give a JSONL file, a folder or a glob.")
-    return [file for source in sources for file in _expand(source, flag)]
+_WEIGHTED = re.compile(r"(.+):([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d\d?)?)", re.S)
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(,\w+=.*)?")
+# What tools and people keep beside their data.
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\..*)?|(dataset_(info|infos|dict)|state|metadata|config)\.json"
+    r"|cache-\w+\.arrow|~\$.*",
+    re.IGNORECASE,
+)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
-def read_records(files: Sequence[Path], advance: Callable[[int], None]) -> Iterator[Record]:
-    """Streams every record, and tells `advance` of the bytes that it gets through."""
-    for path in files:
-        try:
-            yield from _READERS.get(path.suffix.lower(), read_jsonl)(path, advance)
-        except OSError as error:
-            raise unreadable(path, error) from None
+@dataclass(frozen=True)
+class Source:
+    """Files whose rows are packed and shuffled together. A Megatron pair is its .idx file."""
+
+    name: str
+    files: list[Path]
+    weight: Fraction = Fraction(1)
 
 
-def unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
+def find_sources(values: Sequence[str], flag: str) -> list[Source]:
+    """One for each value if they have weights; otherwise one for all, in the order given."""
+    if not values:
+        raise InputError(f"{flag} names no file. Give a file, a folder or a glob.")
+    pairs = [_split_weight(value, flag) for value in values]
+    bare = [name for name, weight in pairs if weight is None]
+    if len(bare) == len(pairs):
+        return [Source(" ".join(bare), [file for name in bare for file in _expand(name, flag)])]
+    if bare:
+        raise InputError(
+            f"{flag} {quote(bare[0])} has no weight, but another source has. Give each source "
+            "one, as in a.jsonl:3 b.jsonl:1, or none."
+        )
+    if flag == "--eval-data":
+        raise InputError(f"{flag} takes no weights, since it counts each row once. Leave them out.")
+    return [Source(name, _expand(name, flag), weight) for name, weight in pairs if weight]
+
+
+def is_megatron(path: Path) -> bool:
+    return path.suffix == ".idx"
+
+
+def _split_weight(value: str, flag: str) -> tuple[str, Fraction | None]:
+    match = _WEIGHTED.fullmatch(value)
+    if match is None or _existing(value):
+        return value, None
+    if (weight := Fraction(match[2])) <= 0:
+        raise InputError(f"{flag} {quote(value)}: give a weight above 0, or leave the source out.")
+    return match[1], weight
 
 
 def _expand(source: str, flag: str) -> list[Path]:
@@ -41,19 +70,36 @@ def _expand(source: str, flag: str) -> list[Path]:
         found = {file for path in _matches(source) for file in _files_at(path, flag)}
     except OSError as error:
         raise unreadable(Path(source), error) from None
-    if not found:
-        raise InputError(
-            f"{flag} {source!r}: no such file or folder, and no file matches it as a glob. "
-            f"Check the path (a relative one starts from {Path.cwd()})."
-        )
-    return sorted(found)
+    if found:
+        return sorted(found)
+    if _is_hub_name(source):
+        return hub_data.fetch(source, flag)
+    raise InputError(
+        f"{flag} {source!r}: no such file or folder, and no file matches it as a glob. "
+        f"Check the path (a relative one starts from {Path.cwd()})."
+    )
+
+
+def _is_hub_name(source: str) -> bool:
+    """A mistyped path should not be sent to the hub."""
+    if source.startswith(hub_data.PREFIX):
+        return True
+    match = _HUB_NAME.fullmatch(source)
+    if match is None or Path(match[1]).exists():
+        return False
+    return format_of(Path(match[2])) is None and Path(match[2]).suffix not in (".bin", ".idx")
+
+
+def _existing(source: str) -> Path | None:
+    """Megatron names a pair of files by what comes before their suffixes."""
+    paths = (os.path.expanduser(source + suffix) for suffix in ("", ".idx"))  # noqa: PTH111
+    return next((Path(path) for path in paths if source and os.path.exists(path)), None)  # noqa: PTH110
 
 
 def _matches(source: str) -> list[Path]:
-    path = Path(source).expanduser()
-    if source and path.exists():
+    if path := _existing(source):
         return [path]
-    pattern = str(path) if source else ""
+    pattern = os.path.expanduser(source)  # noqa: PTH111
     return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
 
 
@@ -65,20 +111,38 @@ def _files_at(path: Path, flag: str) -> list[Path]:
             f"{flag} {path}: not a regular file. Data is read twice, so save a pipe's output to "
             "a file first; mend a broken link."
         )
-    return [path]
+    if path.suffix not in (".bin", ".idx"):
+        return [path]
+    for half in (path.with_suffix(".bin"), path.with_suffix(".idx")):
+        if not half.is_file():
+            raise InputError(
+                f"{flag} {path}: {half.name} is missing. Megatron's token files come in pairs."
+            )
+    return [path.with_suffix(".idx")]
 
 
 def _files_in_folder(folder: Path, flag: str) -> list[Path]:
     # Unlike Path.rglob, this leaves out hidden files and follows links to folders.
     names = glob.glob("**/*", root_dir=folder, recursive=True)  # noqa: PTH207
     files = sorted(folder / name for name in names if not (folder / name).is_dir())
-    known = [file for file in files if file.suffix.lower() in _READERS]
-    suffixes = " or ".join(_READERS)
-    if not known:
+    known = [file for file in files if _is_data(file)]
+    # Beside rows, text files are people's notes.
+    taken = [file for file in known if format_of(file) != "text"] or known
+    if not taken:
         raise InputError(
-            f"{flag} {folder}: the folder holds no {suffixes} file. "
-            "Name the files themselves, or give a glob."
+            f"{flag} {folder}: the folder holds no .jsonl, .json, .csv, .tsv, .parquet, .arrow, "
+            ".txt or .idx file. Name the files themselves, or give a glob."
         )
-    if others := sorted(set(files) - set(known)):
-        note(f"{flag}: left out {len(others)} file(s) that are not {suffixes}, such as {others[0]}")
-    return known
+    halves = {file.with_suffix(".bin") for file in taken if is_megatron(file)}
+    if others := sorted(set(files) - set(taken) - halves):
+        note(f"{flag}: left out {len(others)} file(s) that may not be data, such as {others[0]}")
+    held_out = [file for file in taken if _HELD_OUT.search(str(file.relative_to(folder)))]
+    if 0 < len(held_out) < len(taken):
+        note(f"Warning: {flag} takes all of {folder}, also {held_out[0]}. A glob can choose.")
+    return [file for path in taken for file in _files_at(path, flag)]
+
+
+def _is_data(file: Path) -> bool:
+    if is_megatron(file):  # other tools also name an index so
+        return file.with_suffix(".bin").exists()
+    return format_of(file) is not None and not _NOT_DATA.fullmatch(file.name)

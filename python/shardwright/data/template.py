@@ -1,6 +1,7 @@
 """Renders chats with transformers, and turns its failures into errors for the user."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from shardwright.data.place import quote
@@ -12,6 +13,7 @@ Span = tuple[int, int]  # characters from the first up to, but not including, th
 
 _GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
+_NEAREST_ROLES = {"developer": "system", "ipython": "tool"}
 
 
 class Template:
@@ -39,15 +41,19 @@ class Template:
         )
         return list(spans[0])
 
-    def check_roles(self, chat: Chat) -> None:
+    def with_known_roles(self, chat: Chat) -> Chat:
+        return replace(chat, messages=[m | {"role": self._known(m["role"])} for m in chat.messages])
+
+    def _known(self, role: str) -> str:
         """A misspelt role would be skipped or rendered, and in either case never learnt."""
-        for message in chat.messages:
-            role = message["role"]
-            if role not in _USUAL_ROLES and not self._names(role):
-                raise InputError(
-                    f"unknown role {quote(role)}. Use {', '.join(_USUAL_ROLES)}, "
-                    "or a role that the chat template names."
-                )
+        if role in _USUAL_ROLES or self._names(role):
+            return role
+        if role not in _NEAREST_ROLES:
+            raise InputError(
+                f"unknown role {quote(role)}. Use {', '.join(_USUAL_ROLES)}, "
+                "or a role that the chat template names."
+            )
+        return _NEAREST_ROLES[role]
 
     def _names(self, role: str) -> bool:
         return f"'{role}'" in self._source or f'"{role}"' in self._source
@@ -75,5 +81,5 @@ def choose_template(tokenizer: Tokenizer, override: str | None, chat: Chat) -> s
         raise InputError(
             f"this row is a chat, but the tokenizer in {tokenizer.name_or_path} has no chat "
             "template. Give one with --chat-template, use the model's instruction-tuned "
-            'version, or write rows of "prompt" and "completion" strings.'
+            'version, or give "prompt" and "completion" strings (see --columns).'
         ) from None

@@ -1,15 +1,13 @@
-"""Writes and verifies the token file, whose format docs/data.md specifies.
+"""Writes and verifies the token file, whose format docs/token-files.md specifies.
 
 The safetensors library wants whole tensors in memory, so the container is written here.
 """
 
 import hashlib
 import json
-import os
 import shutil
 import struct
 import tempfile
-import uuid
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,6 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shardwright.data.cache import new_entry
 
 Tokens = NDArray[np.int32]
 
@@ -42,14 +42,27 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class Share:
+    """One source of a mix."""
+
+    name: str
+    share: float
+    counts: Counts
+
+
+@dataclass(frozen=True)
 class TokenFile:
     path: Path
+    """A token file, or a mix file that names several."""
     fingerprint: str
     """A hash of the rows, tokens and labels alone."""
     counts: Counts
     stop_ids: tuple[int, ...]
     """The ids with which the chat template ends an assistant's turn."""
     from_cache: bool
+    warnings: tuple[str, ...] = ()
+    shares: tuple[Share, ...] = ()
+    """Empty unless sources are mixed by weight."""
 
 
 class _Spool:
@@ -96,7 +109,9 @@ class TokenWriter:
         self._targets += int(np.count_nonzero(labels != NO_TARGET))
         self._longest = max(self._longest, len(tokens))
 
-    def commit(self, counts: Counts, stop_ids: tuple[int, ...]) -> TokenFile:
+    def commit(
+        self, counts: Counts, stop_ids: tuple[int, ...], warnings: tuple[str, ...]
+    ) -> TokenFile:
         spools = [self._offsets, self._tokens] + ([self._labels] if self._needs_labels else [])
         fingerprint = _fingerprint(spool.hash.digest() for spool in spools)
         metadata = {
@@ -104,9 +119,16 @@ class TokenWriter:
             "fingerprint": fingerprint,
             "counts": json.dumps(asdict(counts)),
             "stop_ids": json.dumps(stop_ids),
+            "warnings": json.dumps(warnings),
         }
-        _write_atomically(self._path, _header(metadata, spools), spools)
-        return TokenFile(self._path, fingerprint, counts, stop_ids, from_cache=False)
+        with new_entry(self._path) as file:
+            file.write(_header(metadata, spools))
+            for spool in spools:
+                spool.file.seek(0)
+                shutil.copyfileobj(spool.file, file, _CHUNK_BYTES)
+        return TokenFile(
+            self._path, fingerprint, counts, stop_ids, from_cache=False, warnings=warnings
+        )
 
     def close(self) -> None:
         for spool in (self._offsets, self._tokens, self._labels):
@@ -125,9 +147,10 @@ def read_verified(path: Path) -> TokenFile | None:
                 return None
         counts = Counts(**json.loads(metadata["counts"]))
         stop_ids = tuple(json.loads(metadata["stop_ids"]))
+        warnings = tuple(json.loads(metadata.get("warnings", "[]")))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
         return None
-    return TokenFile(path, fingerprint, counts, stop_ids, from_cache=True)
+    return TokenFile(path, fingerprint, counts, stop_ids, from_cache=True, warnings=warnings)
 
 
 def _fingerprint(digests: Iterable[bytes]) -> str:
@@ -165,18 +188,3 @@ def _hash_next(file: IO[bytes], size: int) -> bytes:
         digest.update(chunk)
         size -= len(chunk)
     return digest.digest()
-
-
-def _write_atomically(path: Path, header: bytes, spools: list[_Spool]) -> None:
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(header)
-            for spool in spools:
-                spool.file.seek(0)
-                shutil.copyfileobj(spool.file, file, _CHUNK_BYTES)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -11,7 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwright.data.rows import Chat, Fields, Message
+from shardwright.data.fields import Fields
+from shardwright.data.messages import Message
+from shardwright.data.rows import Chat
 from shardwright.data.template import Span, Template
 from shardwright.errors import InputError
 

@@ -1,5 +1,6 @@
 """Prepares a run's data for its model."""
 
+import resource
 from dataclasses import dataclass
 
 from shardwright.data import DataOptions, TokenFile, prepare
@@ -9,6 +10,7 @@ from shardwright.train.model import Model, check_length
 from shardwright.train.settings import Settings
 
 _SHORTEST_DEFAULT, _LONGEST_DEFAULT = 128, 4096
+_MANY_FILES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,28 @@ class Data:
 
 
 def prepare_data(settings: Settings, model: Model, display: Display) -> Data:
+    """Also shows the counts, and makes the model's files fit the data."""
+    data = open_data(settings, model)
+    display.show_counts("--data", data.train.counts)
+    for source in data.train.shares:
+        display.say(
+            f"  {source.share:.1%} of the sequences come from {source.name} "
+            f"({source.counts.tokens:,} tokens)"
+        )
+    if data.evaluation:
+        display.show_counts("--eval-data", data.evaluation.counts)
     positions = model.facts["max_positions"]
-    limit = settings.seq_len or min(positions, _LONGEST_DEFAULT)
+    if data.train.counts.longest > positions and not settings.rope_scaling:
+        display.warn(f"rows are longer than the model's {positions} positions: see --rope-scaling")
+
+    model.assets.add_stop_ids(list(data.train.stop_ids))
+    if template := read_template(settings.chat_template):
+        model.assets.set_chat_template(template)
+    return data
+
+
+def open_data(settings: Settings, model: Model) -> Data:
+    limit = settings.seq_len or min(model.facts["max_positions"], _LONGEST_DEFAULT)
     check_length(model, limit)
     options = DataOptions(
         model_dir=model.folder,
@@ -29,18 +51,21 @@ def prepare_data(settings: Settings, model: Model, display: Display) -> Data:
         chat_template=settings.chat_template,
         train_on=settings.train_on,
         overlong=settings.overlong,
+        columns=settings.columns,
+        text_rows=settings.text_rows,
+        encoding=settings.data_encoding,
+        template_date=settings.template_date,
     )
     tokens = prepare(settings.data or (), options)
-    display.show_counts("--data", tokens.counts)
     evaluation = None
     if settings.eval_data:
         evaluation = prepare(settings.eval_data, options, flag="--eval-data")
-        display.show_counts("--eval-data", evaluation.counts)
-    if tokens.counts.longest > positions and not settings.rope_scaling:
-        display.warn(f"rows are longer than the model's {positions} positions: see --rope-scaling")
-
-    model.assets.add_stop_ids(list(tokens.stop_ids))
-    if template := read_template(settings.chat_template):
-        model.assets.set_chat_template(template)
+    _allow_many_open_files()
     fitted = max(_SHORTEST_DEFAULT, 1 << (tokens.counts.longest - 1).bit_length())
     return Data(tokens, evaluation, settings.seq_len or min(limit, fitted))
+
+
+def _allow_many_open_files() -> None:
+    """Each rank keeps every file of a mix open, and a corpus may have thousands."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MANY_FILES)), hard))

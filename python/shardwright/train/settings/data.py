@@ -12,10 +12,25 @@ _flag = partial(flag, "Data")
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(Section):
-    data: Annotated[list[str] | None, _flag("JSONL files, folders or globs.")] = None
+    data: Annotated[
+        list[str] | None,
+        _flag("Files, folders, globs or hub data sets. PATH:WEIGHT mixes them by weight."),
+    ] = None
     eval_data: Annotated[list[str] | None, _flag("The same, for evaluation.")] = None
     eval_every: Annotated[int, _flag("Steps; 0 evaluates only at the end.", min=0)] = 0
+    columns: Annotated[
+        str | None, _flag("Which columns hold what, as in question=Frage,answer=Antwort.")
+    ] = None
+    text_rows: Annotated[
+        Literal["file", "paragraph", "line"], _flag("What makes one row of a plain text file.")
+    ] = "file"
+    data_encoding: Annotated[
+        str | None, _flag("Of the files that are not Unicode, such as cp1252.")
+    ] = None
     chat_template: Annotated[str | None, _flag("A Jinja file, in place of the model's.")] = None
+    template_date: Annotated[str, _flag("The date that a chat template takes for today.")] = (
+        "2024-07-26"
+    )
     train_on: Annotated[
         Literal["assistant", "last", "all"], _flag("Which turns of a chat are targets.")
     ] = "assistant"

@@ -1,0 +1,28 @@
+"""`shardwright data`."""
+
+from dataclasses import fields
+from typing import Annotated
+
+import typer
+
+from shardwright.cli.flags import with_settings
+from shardwright.train.settings import Settings
+from shardwright.train.settings.data import DataSettings
+from shardwright.train.settings.model import ModelSettings
+
+app = typer.Typer(help="Look at data as a run would see it.", no_args_is_help=True)
+
+
+def _preview(
+    settings: Settings,
+    samples: Annotated[int, typer.Option(help="How many rows to show.", min=0)] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.")] = False,
+) -> None:
+    """Show rendered rows with their targets marked, and the counts. It needs no weights."""
+    from shardwright.train.preview import preview
+
+    preview(settings, samples, as_json)
+
+
+_FLAGS = tuple(field.name for field in (*fields(ModelSettings), *fields(DataSettings)))
+app.command("preview")(with_settings(_preview, _FLAGS))

@@ -1,0 +1,142 @@
+"""Decides which of a row's columns hold its content."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import product
+
+from shardwright.data.fields import Fields, normal_name, without_nulls
+from shardwright.data.place import quote
+from shardwright.data.progress import warn
+from shardwright.errors import InputError
+
+Kind = tuple[str, ...]
+"""The columns that make a row what it is."""
+
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+
+# In order of precedence. After them comes any one question with any one answer.
+_KINDS: tuple[Kind, ...] = (
+    ("input_ids",),
+    ("messages",),
+    ("conversations",),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+    ("text",),
+    ("conversation",),
+)
+_QUESTIONS = ("instruction", "question", "prompt", "query", "problem", "user", "human")
+_ANSWERS = ("output", "answer", "response", "completion", "solution", "assistant")
+_BESIDE_CHATS = ("system", "system_prompt", "tools", "chat_template_kwargs")
+_BESIDE_PAIRS = ("input", "context", "history")
+_KNOWN = frozenset().union(
+    *_KINDS, _QUESTIONS, _ANSWERS, _BESIDE_CHATS, _BESIDE_PAIRS, MASKS, ["labels"]
+)
+_MOST_NAMES_KEPT = 20
+
+
+class Columns:
+    def __init__(self, flag_value: str | None) -> None:
+        self._named = _parse_flag(flag_value or "")
+        self._unseen = set(self._named)
+        self._ignored: dict[str, None] = {}
+        self._layout = lru_cache(maxsize=256)(self._find_layout)
+        self._note_use = lru_cache(maxsize=256)(self._note_first_use)
+
+    def is_wanted(self, name: str) -> bool:
+        return self._our_name(name) in _KNOWN
+
+    def is_header(self, names: Iterable[str]) -> bool:
+        return bool(_kinds_among({self._our_name(name) for name in names}))
+
+    def select(self, record: Fields) -> tuple[Kind, Fields]:
+        """The row's kind, and the columns that we know, under our names."""
+        present = without_nulls(record)
+        names = tuple(present)
+        theirs, kinds = self._layout(names)
+        fields = {ours: present[name] for ours, name in theirs.items()}
+        if len(kinds) > 1:  # a table with several kinds of row leaves the others' cells empty
+            kinds = [kind for kind in kinds if any(fields[key] != "" for key in kind)] or kinds[:1]
+        if len(kinds) > 1 and kinds[0] not in _KINDS:
+            choices = " or ".join(f"question={theirs[q]},answer={theirs[a]}" for q, a in kinds[:3])
+            raise InputError(
+                f"several columns could be the question or the answer. Give --columns {choices}."
+            )
+        self._note_use(names, kinds[0])
+        return kinds[0], fields
+
+    def warn_of_unused(self) -> None:
+        if self._unseen:
+            warn(f"--columns names {quote(sorted(self._unseen))}, which no row here has.")
+        if self._ignored:
+            names = ", ".join(map(quote, self._ignored))
+            warn(f"these columns are not used: {names}. --columns chooses others.")
+
+    def _our_name(self, name: str) -> str:
+        normal = normal_name(name)
+        return self._named.get(normal, normal)
+
+    def _find_layout(self, names: tuple[str, ...]) -> tuple[dict[str, str], list[Kind]]:
+        """The row's name for each column that we know, and the kinds that it may be."""
+        theirs: dict[str, str] = {}
+        for name in sorted(filter(self.is_wanted, names), key=self._claim):
+            rival = theirs.setdefault(self._our_name(name), name)
+            if rival != name and self._claim(rival) == self._claim(name):
+                raise InputError(f"{quote(rival)} and {quote(name)} are one column. Remove one.")
+        kinds = _kinds_among(set(theirs))
+        if not kinds:
+            raise InputError(
+                f"unknown kind of row, with the keys {quote(list(names))} (null values aside). "
+                + HOW_TO_NAME_COLUMNS
+            )
+        named = {ours for ours, name in theirs.items() if normal_name(name) in self._named}
+        most = max(len(named.intersection(kind)) for kind in kinds)
+        return theirs, [kind for kind in kinds if len(named.intersection(kind)) == most]
+
+    def _claim(self, name: str) -> tuple[bool, bool]:
+        """Lowest for a column that the flag names, then for one that is spelt just as ours."""
+        return normal_name(name) not in self._named, name not in _KNOWN
+
+    def _note_first_use(self, names: tuple[str, ...], kind: Kind) -> None:
+        theirs, _ = self._layout(names)
+        used = {theirs.get(key) for key in kind + _beside(kind)}
+        self._unseen -= set(map(normal_name, names))
+        for name in names:
+            if name not in used and len(self._ignored) < _MOST_NAMES_KEPT:
+                self._ignored[name] = None
+
+
+HOW_TO_NAME_COLUMNS = (
+    'A row needs "messages", "conversations", "prompt" and "completion", "instruction" and '
+    '"output", "question" and "answer", "text", or "input_ids". Name other columns with '
+    "--columns, as in --columns question=Frage,answer=Antwort or --columns text=body."
+)
+
+
+def _kinds_among(keys: set[str]) -> list[Kind]:
+    questions = [key for key in _QUESTIONS if key in keys] or ["input"]
+    pairs = [pair for pair in product(questions, _ANSWERS) if pair not in _KINDS]
+    return [kind for kind in (*_KINDS, *pairs) if keys.issuperset(kind)]
+
+
+def _beside(kind: Kind) -> tuple[str, ...]:
+    if kind == ("input_ids",):
+        return ("labels", *MASKS)
+    if kind == ("text",):
+        return ()
+    if len(kind) == 1 or kind == ("prompt", "completion"):
+        return _BESIDE_CHATS
+    return _BESIDE_CHATS + _BESIDE_PAIRS
+
+
+def _parse_flag(text: str) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for pair in filter(str.strip, text.split(",")):
+        ours, _, theirs = map(normal_name, pair.partition("="))
+        if ours not in _KNOWN or not theirs or theirs in named:
+            raise InputError(
+                f"--columns holds {quote(pair)}. Give ROLE=COLUMN pairs with commas between them, "
+                "each column once. A role is text, messages, prompt, completion, question, "
+                "answer, context, system, history, tools, input_ids or labels."
+            )
+        named[theirs] = ours
+    return named

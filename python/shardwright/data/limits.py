@@ -1,0 +1,10 @@
+"""The most that we take from a data file. docs/data.md lists these."""
+
+LONGEST_ROW = 64 << 20
+"""Characters in a line or a row. A million token ids with their labels take a quarter of it."""
+LINES_ABOVE_HEADER = 100
+LONGEST_HEADER = 1 << 20
+
+LARGEST_EXPANSION = 200
+"""Text shrinks to a third when it is compressed, and token ids with much padding to a fiftieth."""
+ANY_EXPANSION_UP_TO = 128 << 20

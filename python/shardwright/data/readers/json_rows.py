@@ -1,0 +1,145 @@
+"""Reads JSON rows however they are laid out: one on a line, pretty-printed, or in an array."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardwright.data.limits import LONGEST_ROW
+from shardwright.data.place import Place, Record, quote
+from shardwright.data.readers.decoding import too_long
+from shardwright.errors import InputError
+from shardwright.json_files import DEEPEST_NESTING, is_too_deep
+
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_LIST_OF_MESSAGES = re.compile(
+    r'\[\s*\{\s*"(role|from)"\s*:\s*"[^"]*"\s*,\s*"(content|value)"', re.I
+)
+# The whole file is one object around the rows, as in {"data": [...]}.
+_WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|train)"\s*:\s*\[(?=\s*\{)')
+_LOOKAHEAD = 1024
+_LONGEST_TOKEN = 16  # but for strings and numbers: "-Infinity", or the escapes of a surrogate pair
+
+
+def read_json(path: Path, chunks: Iterator[str]) -> Iterator[Record]:
+    cursor = _Cursor(path, chunks)
+    if cursor.next_letter() and (wrapper := cursor.match(_WRAPPER)):
+        yield from _read_wrapped(cursor, wrapper)
+    while letter := cursor.next_letter():
+        if letter == "[" and not cursor.match(_LIST_OF_MESSAGES):
+            cursor.skip(1)
+            yield from _read_items(cursor)
+        else:
+            yield cursor.place, cursor.read_value()
+
+
+class _Cursor:
+    """A position in the text, which is held only from there to the end of one value."""
+
+    def __init__(self, path: Path, chunks: Iterator[str]) -> None:
+        self._path = path
+        self._chunks = chunks
+        self._decoder = json.JSONDecoder()
+        self._text = ""
+        self._at = 0
+        self._line = 1
+
+    @property
+    def place(self) -> Place:
+        return Place(self._path, self._line)
+
+    def skip(self, count: int) -> None:
+        self._line += self._text.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def next_letter(self) -> str:
+        """Goes to the start of the next value. Empty at the end of the file."""
+        while True:
+            if gap := _BETWEEN_ROWS.match(self._text, self._at):
+                self.skip(len(gap[0]))
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if len(self._text) - self._at < _LOOKAHEAD:
+            self._read_more()
+        return pattern.match(self._text, self._at)
+
+    def read_value(self) -> object:
+        value, end = self._decode()
+        if end - self._at > LONGEST_ROW:
+            raise too_long(self.place, "row")
+        brackets = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
+        if brackets > DEEPEST_NESTING and is_too_deep(value):
+            raise self._too_deep()
+        self.skip(end - self._at)
+        return value
+
+    def _decode(self) -> tuple[object, int]:
+        while True:
+            try:
+                return self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                near_the_end = error.pos > len(self._text) - _LONGEST_TOKEN
+                may_go_on = near_the_end or error.msg.startswith("Unterminated string")
+                if not (may_go_on and self._read_more()):
+                    raise self._invalid(error) from None
+            except RecursionError:
+                raise self._too_deep() from None
+            except ValueError:
+                raise self.place.error("not valid JSON: a number is too long.") from None
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long row is not parsed over and over."""
+        held = len(self._text) - self._at
+        if held > LONGEST_ROW:
+            raise too_long(self.place, "row")
+        more: list[str] = []
+        size = 0
+        while size <= min(held, LONGEST_ROW - held) and (chunk := next(self._chunks, "")):
+            more.append(chunk)
+            size += len(chunk)
+        if more:
+            self._text, self._at = "".join([self._text[self._at :], *more]), 0
+        return bool(more)
+
+    def _too_deep(self) -> InputError:
+        return self.place.error(
+            f"the row is nested more than {DEEPEST_NESTING} deep, which real data is not."
+        )
+
+    def _invalid(self, error: json.JSONDecodeError) -> InputError:
+        """The row's first line is blamed: a row that is cut short fails only on the next."""
+        lines_on = self._text.count("\n", self._at, error.pos)
+        line_start = max(self._at, self._text.rfind("\n", self._at, error.pos) + 1)
+        where = f"character {error.pos - line_start + 1}"
+        if lines_on:
+            where = f"line {self._line + lines_on}, {where}"
+        excerpt = self._text[max(self._at, error.pos - 50) : error.pos + 20].strip()
+        cause = error.msg.removesuffix(" at")
+        if self._text[error.pos : error.pos + 1] == "\n":
+            cause = "the line ends inside a string"
+        return self.place.error(
+            f"not valid JSON ({cause} at {where}): {quote(excerpt)}. Mend or remove the row."
+        )
+
+
+def _read_items(cursor: _Cursor) -> Iterator[Record]:
+    opened = cursor.place
+    while (letter := cursor.next_letter()) != "]":
+        if not letter:
+            raise opened.error("the array that starts here never ends: the file is cut short.")
+        yield cursor.place, cursor.read_value()
+    cursor.skip(1)
+
+
+def _read_wrapped(cursor: _Cursor, wrapper: re.Match[str]) -> Iterator[Record]:
+    cursor.skip(len(wrapper[0]))
+    yield from _read_items(cursor)
+    closed = cursor.next_letter() == "}"
+    cursor.skip(1)
+    if not closed or cursor.next_letter():
+        raise cursor.place.error(
+            f'the list "{wrapper[1]}" was taken for the rows, but it is not all that the file '
+            "holds. Save only the list, or put another key first in each row."
+        )
