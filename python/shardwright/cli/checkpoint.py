@@ -86,6 +86,4 @@ def import_(
     """Convert another trainer's checkpoint, for `train --resume-from OUT`."""
     from shardwright.importing import import_checkpoint
 
-    print(
-        plain(import_checkpoint(source, out, model, weights_only=weights_only, revision=revision))
-    )
+    print(import_checkpoint(source, out, model, weights_only=weights_only, revision=revision))
