@@ -50,9 +50,7 @@ GradientBucket::GradientBucket(Unit& unit, std::vector<ShardedParameter*> parame
 }
 
 bool GradientBucket::exchanges() const {
-  const Reduction reduction = unit_.options().reduction;
-  return reduction == Reduction::automatic ? context_.groups.shards.is_gloo()
-                                           : reduction == Reduction::exchange;
+  return context_.exchanges(unit_.options());
 }
 
 double GradientBucket::scale() const {

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "base/timeline.h"
+
 namespace shardwright {
 namespace {
 
@@ -112,6 +114,7 @@ QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count
   const Passes passes = make_passes(share);
   graph_ ? graph_->run(passes, totals) : run_passes(passes, totals);
   sum_over_mesh(totals);
+  const Span updating(Activity::optimizer, "");
   totals[kNorm].copy_(optimizer_.step(job_.optimizer.clip));
   return {totals, share.targets, share.tokens};
 }
