@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -11,6 +12,7 @@ import torch
 import yaml
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
+from shardwright.records import resolved
 from shardwright.records.event_files import EventFiles
 from shardwright.records.recorder import Recorder
 from shardwright.records.settings_file import store_settings
@@ -40,10 +42,13 @@ def test_a_run_records_itself_and_resumes_from_its_record(job, tmp_path, monkeyp
     edit_json(job["model"] / "config.json", max_position_embeddings=512)
     monkeypatch.chdir(tmp_path)
     relative = {"model": "model", "data": "rows.jsonl", "out": "run", "eval_data": "rows.jsonl"}
-    train(**relative, lora_rank=2, no_pack=True, eval_every=2, stop_after=4, dtype="auto")
+    template = "{{ messages }}" * 30  # too long for the name of a file
+    flags = dict(lora_rank=2, no_pack=True, eval_every=2, chat_template=template, dtype="auto")
+    train(**relative, **flags, stop_after=4)
     stored = yaml.safe_load((run / "settings.yaml").read_text())
     filled = {"lr": 2e-4, "seq-len": 128, "lora-alpha": 4, "device": DEVICE, "global-batch": 8}
     assert {name: stored[name] for name in filled} == filled
+    assert stored["chat-template"] == template
     assert "auto" not in [stored[name] for name in ("dtype", "recompute", "offload", "reduce")]
     derived = {"epochs": 3, "steps": 9, "warmup-steps": 0}
     assert derived.items() <= stored["record"]["derived"].items()
@@ -145,6 +150,26 @@ def test_files_in_the_way_of_the_records_are_kept_and_named(tmp_path, capsys):
     assert "step 1/1" in printed
     assert (tmp_path / "settings.yaml").read_text() == "mine"
     assert history(tmp_path) == {"from-step-1": 1}
+
+
+def test_the_records_go_on_when_nobody_reads_the_output(tmp_path, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe:
+        monkeypatch.setattr("sys.stdout", pipe)
+        play_a_step(tmp_path)
+        monkeypatch.undo()
+    assert scalars(tmp_path, "train/loss") == [(1, 2)]
+
+
+def test_only_local_sources_are_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a[1].jsonl", "corpus.idx"):
+        (tmp_path / name).touch()
+    for source in ("a[1].jsonl", "*.jsonl:0.5", "corpus", "corpus:3"):
+        assert resolved._absolute(source) == f"{tmp_path}/{source}"
+    for source in ("owner/name:2", "hf://owner/name/*.parquet", "~/a.jsonl", "long" * 2000):
+        assert resolved._absolute(source) == source
 
 
 def test_writing_events_loads_no_torch():

@@ -2,6 +2,7 @@
 
 import glob
 import math
+import os
 import platform
 from contextlib import suppress
 from dataclasses import asdict
@@ -30,7 +31,8 @@ def resolve(
     values = asdict(settings) | _of_model(model) | _of_job(job) | _of_ranks(settings, placement)
     for name in ("data", "eval_data"):
         values[name] = values[name] and [_absolute(source) for source in values[name]]
-    values["chat_template"] = settings.chat_template and _absolute(settings.chat_template)
+    if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113
+        values["chat_template"] = Path(settings.chat_template)  # else it is the template's text
     # Evaluation takes rows beyond the default --seq-len whole, and would cut them at a given one.
     if not data.evaluation or data.evaluation.counts.longest <= data.seq_len:
         values["seq_len"] = data.seq_len
@@ -90,8 +92,8 @@ def _absolute(source: str) -> str:
     """Of a file, a glob or a token file's stem, with any weight. A hub name stays as it is."""
     bare = source.rpartition(":")[0]
     for name in filter(None, (source, bare)):
-        matches = glob.iglob(name, recursive=True)  # noqa: PTH207
-        if Path(name).exists() or Path(f"{name}.idx").exists() or next(matches, None):
+        patterns = (glob.escape(name), glob.escape(f"{name}.idx"), name)
+        if any(next(glob.iglob(each, recursive=True), None) for each in patterns):  # noqa: PTH207
             return str(Path(source).absolute())
     return source
 

@@ -1,5 +1,6 @@
 """What a user sees of a run: a live line on a terminal, and plain lines anywhere else."""
 
+import os
 import time
 from datetime import timedelta
 from types import TracebackType
@@ -16,9 +17,17 @@ _ALL_STEPS_UP_TO = 1000
 _SECONDS_BETWEEN_LINES = 10
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. The run goes on without its reader, as after `| head`."""
+        self.quiet = True
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), self.file.fileno())  # or the flush at exit would fail
+
+
 class Display:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (
             TextColumn("step"),
             MofNCompleteColumn(),
