@@ -193,7 +193,7 @@ from shardwright.data import DataOptions, prepare
 model, cache, *sources = sys.argv[1:]
 options = DataOptions(Path(model), {VOCAB_SIZE}, 1024)
 hits = [prepare([source], options, cache_dir=Path(cache)).from_cache for source in sources]
-print(json.dumps([hits, [name for name in ("torch", "transformers", "pyarrow") if name in sys.modules]]))
+print(json.dumps([hits, sorted({{"torch", "transformers", "pyarrow"}} & set(sys.modules))]))
 """
     arguments = [smollm2(), tmp_path / "cache", tmp_path / "rows.jsonl", source]
     output = subprocess.check_output([sys.executable, "-c", script, *arguments])

@@ -1,4 +1,4 @@
-"""However a file is saved, it gives the clean file's tokens, or its fault is named with its line."""
+"""However a file is saved, it gives the clean file's tokens, or its fault and line are named."""
 
 import bz2
 import csv
@@ -65,6 +65,8 @@ SAVED = {
     "pretty.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n"),
     "pretty-objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"data": ROWS}, indent=1),
+    "versioned.json": json.dumps({"version": 2, "name": "a", "rows": ROWS, "count": 3}),
+    "not-wrapped.jsonl": LINES.replace('"prompt"', '"examples": [{"text": "a"}], "prompt"'),
     "joined.jsonl": "".join("\ufeff" + line for line in LINES.splitlines(keepends=True)),
     "keys.jsonl": LINES.replace('"prompt"', '"id": NaN, "text": null, " Prompt"'),
     "old-mac.jsonl": LINES.replace("\n", "\r"),
@@ -146,6 +148,8 @@ def test_lists_of_messages_are_chats(tmp_path):
     lists = [chat["messages"] for chat in CHATS]
     expected = clean(tmp_path, CHATS)
     assert read(tmp_path, "lines.jsonl", "\n".join(map(json.dumps, lists))) == expected
+    lines = [json.dumps(messages, sort_keys=True) for messages in lists]
+    assert read(tmp_path, "sorted.jsonl", "\n".join(lines)) == expected
     assert read(tmp_path, "array.json", json.dumps(lists, indent=1)) == expected
 
 
@@ -177,6 +181,16 @@ def test_parquets_empty_fields_do_not_reach_the_template(tmp_path):
 def test_columns_are_recognised_or_named(tmp_path, row, columns):
     chat = {"messages": [user("Add\n\n1 2"), assistant("3")]}
     assert read(tmp_path, "row.json", json.dumps(row), columns=columns) == clean(tmp_path, [chat])
+
+
+def test_what_a_faulty_export_would_leave_is_counted(tmp_path, capsys):
+    rows = [{"instruction": text, "input": "b", "output": "c"} for text in ("a", "", None)]
+    files = [write_rows(tmp_path / "a.jsonl", rows), write_rows(tmp_path / "b.jsonl", [])]
+    assert prepare_sources(tmp_path, files, smollm2()).file.counts.rows == 3
+    printed = capsys.readouterr().err
+    assert "2 with instruction and output, 1 with input and output" in printed
+    assert "'instruction' is empty in 1 row(s)" in printed
+    assert "b.jsonl holds no rows" in printed
 
 
 def test_a_named_column_that_no_row_has_is_reported(tmp_path, capsys):

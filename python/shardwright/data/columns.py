@@ -1,5 +1,6 @@
 """Decides which of a row's columns hold its content."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import product
@@ -39,6 +40,8 @@ class Columns:
         self._named = _parse_flag(flag_value or "")
         self._unseen = set(self._named)
         self._ignored: dict[str, None] = {}
+        self._kinds: Counter[Kind] = Counter()
+        self._empty: Counter[str] = Counter()
         self._layout = lru_cache(maxsize=256)(self._find_layout)
         self._note_use = lru_cache(maxsize=256)(self._note_first_use)
 
@@ -62,9 +65,19 @@ class Columns:
                 f"several columns could be the question or the answer. Give --columns {choices}."
             )
         self._note_use(names, kinds[0])
+        self._kinds[kinds[0]] += 1
+        for key in kinds[0]:
+            if fields[key] == "":
+                self._empty[theirs[key]] += 1
         return kinds[0], fields
 
-    def warn_of_unused(self) -> None:
+    def warn_of_oddities(self) -> None:
+        """What is allowed, but is also how a fault in an export would look."""
+        if len(self._kinds) > 1:
+            kinds = (f"{count:,} with {' and '.join(kind)}" for kind, count in self._kinds.items())
+            warn(f"the rows are of several kinds: {', '.join(kinds)}.")
+        for name, count in self._empty.items():
+            warn(f"{quote(name)} is empty in {count:,} row(s).")
         if self._unseen:
             warn(f"--columns names {quote(sorted(self._unseen))}, which no row here has.")
         if self._ignored:

@@ -6,5 +6,5 @@ LINES_ABOVE_HEADER = 100
 LONGEST_HEADER = 1 << 20
 
 LARGEST_EXPANSION = 200
-"""Text shrinks to a third when it is compressed, and token ids with much padding to a fiftieth."""
+"""Of a compressed file. Prose packs to about a third, and a gzip bomb to a thousandth."""
 ANY_EXPANSION_UP_TO = 128 << 20

@@ -53,6 +53,8 @@ def _messages_in(record: object) -> list[Message]:
     # Templates serialise a tool's structured reply; any other value they would print as Python.
     if message["role"] != "tool" or "content" not in message:
         field(message, "content", str)
+    if message.get("weight") in ("0", "1"):
+        message["weight"] = int(message["weight"])
     if message.get("weight", 1) not in (0, 1):
         raise InputError(f'a message\'s "weight" is {quote(message["weight"])}. Give 0 or 1.')
     return [*replies, message]

@@ -22,7 +22,7 @@ def prepare(
     flag: str = "--data",
     cache_dir: Path | None = None,
 ) -> TokenFile:
-    """The tokens of these files, folders, globs and hub data sets, from the cache if they are there.
+    """The tokens of these files, folders, globs and hub data sets, from the cache if it has them.
 
     `flag` is what messages call the sources. Bad input raises InputError, whose text is safe to
     print.

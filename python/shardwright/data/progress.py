@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -14,8 +14,7 @@ from shardwright.plain_text import plain
 Advance = Callable[[int], None]
 
 _SECONDS_BETWEEN_LINES = 15.0
-_MOST_KEPT_WARNINGS = 50
-_kept: ContextVar[list[str]] = ContextVar("kept")
+_kept: ContextVar[dict[str, None]] = ContextVar("kept")
 
 
 def note(text: str) -> None:
@@ -24,16 +23,16 @@ def note(text: str) -> None:
 
 def warn(text: str) -> None:
     """Says how the data was read. The token file keeps it, to be said again on each use."""
-    kept = _kept.get([])
+    kept = _kept.get({})
     if text not in kept:
         note(f"Warning: {text}")
-        if len(kept) < _MOST_KEPT_WARNINGS:
-            kept.append(text)
+        kept[text] = None
 
 
 @contextmanager
-def keep_warnings() -> Iterator[list[str]]:
-    token = _kept.set([])
+def keep_warnings() -> Iterator[Iterable[str]]:
+    """Meanwhile each is said only once."""
+    token = _kept.set({})
     try:
         yield _kept.get()
     finally:

@@ -21,6 +21,7 @@ from shardwright.data.tokenizer import read_template
 from shardwright.errors import InputError
 
 _QUICK_TO_HASH = 256 << 20
+_MOST_KEPT_WARNINGS = 50
 
 
 def tokenize(files: list[Path], options: DataOptions, flag: str, cache_dir: Path) -> TokenFile:
@@ -78,16 +79,19 @@ class _Job:
             counts = _with_losses(writer.counts, fitter)
             self._check_unchanged()
             check_has_targets(counts, self._files, self._options, self._flag)
-            return writer.commit(counts, encoder.stop_ids, tuple(warnings))
+            return writer.commit(counts, encoder.stop_ids, tuple(warnings)[:_MOST_KEPT_WARNINGS])
 
     def _rows(self, advance: Advance) -> Iterator[tuple[Place, Row]]:
         columns = Columns(self._options.columns)
         for path in self._files:
+            place = None
             for place, record in read_records(path, self._options, columns, advance):
                 with place.blamed():
                     row = parse_row(record, columns)
                 yield place, row
-        columns.warn_of_unused()
+            if place is None and len(self._files) > 1:
+                warn(f"{path} holds no rows.")
+        columns.warn_of_oddities()
 
     def _check_unchanged(self) -> None:
         """The entry is named after what the files held before they were read."""

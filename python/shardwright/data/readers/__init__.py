@@ -24,7 +24,7 @@ _FORMATS = {
     ".arrow": "arrow",
 }
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
 
 
 def format_of(path: Path) -> str | None:
@@ -67,7 +67,7 @@ def _read_text_file(
         elif format == "text":
             yield from read_documents(path, chunks, options.text_rows)
         else:
-            yield from read_json(path, chunks)
+            yield from read_json(path, chunks, columns)
 
 
 def _format_under_txt(start: str, columns: Columns) -> str:

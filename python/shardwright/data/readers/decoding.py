@@ -17,7 +17,7 @@ CHUNK_SIZE = 1 << 16
 # Bad bytes pass the decoder as a character that no text holds, so that we can name their line.
 _BAD_BYTES = "\udcff"
 _MARK_BAD_BYTES = "shardwright.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))
 
 
 def read_chunks(path: Path, fallback: str | None, advance: Advance) -> Generator[str, None, None]:
@@ -78,7 +78,7 @@ def _encoding_of(file: io.BufferedReader, path: Path, fallback: str | None) -> s
 def _check_is_text(chunk: str, start: Place, encoding: str) -> None:
     name = encoding.removesuffix("-sig").upper()
     faults = {
-        "\0": "not text, since it holds a zero byte. Give JSON, CSV, text, or Parquet named .parquet.",
+        "\0": "not text: it holds a zero byte. Remove that; if the file is Parquet, name it so.",
         _BAD_BYTES: f"not {name} text. Save the file as UTF-8, or name its encoding: for Excel's "
         "plain CSV in western Europe and America, --data-encoding cp1252.",
     }

@@ -5,30 +5,34 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from shardwright.data.columns import Columns
 from shardwright.data.limits import LONGEST_ROW
+from shardwright.data.messages import looks_like_messages
 from shardwright.data.place import Place, Record, quote
 from shardwright.data.readers.decoding import too_long
 from shardwright.errors import InputError
 from shardwright.json_files import DEEPEST_NESTING, is_too_deep
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_LIST_OF_MESSAGES = re.compile(
-    r'\[\s*\{\s*"(role|from)"\s*:\s*"[^"]*"\s*,\s*"(content|value)"', re.I
+# One object may stand around all the rows, as in {"version": 2, "data": [{...}, {...}]}.
+_SIMPLE_KEYS = r'(?:"[^"]*"\s*:\s*(?:"[^"]*"|[-+.\w]+)[\s,]*)*+'
+_WRAPPER = re.compile(
+    r"\{\s*" + _SIMPLE_KEYS + r'"(data|rows|records|items|examples|train)"\s*:\s*\[(?=\s*\{)'
 )
-# The whole file is one object around the rows, as in {"data": [...]}.
-_WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples|train)"\s*:\s*\[(?=\s*\{)')
-_LOOKAHEAD = 1024
+_WRAPPER_END = re.compile(_SIMPLE_KEYS + r"\}")
+_LOOKAHEAD = 4096
+_USUAL_ROW = 1 << 20
 _LONGEST_TOKEN = 16  # but for strings and numbers: "-Infinity", or the escapes of a surrogate pair
 
 
-def read_json(path: Path, chunks: Iterator[str]) -> Iterator[Record]:
+def read_json(path: Path, chunks: Iterator[str], columns: Columns) -> Iterator[Record]:
     cursor = _Cursor(path, chunks)
-    if cursor.next_letter() and (wrapper := cursor.match(_WRAPPER)):
+    wrapper = cursor.next_letter() and cursor.match(_WRAPPER)
+    if wrapper and not columns.is_header(cursor.keys_ahead()):
         yield from _read_wrapped(cursor, wrapper)
     while letter := cursor.next_letter():
-        if letter == "[" and not cursor.match(_LIST_OF_MESSAGES):
-            cursor.skip(1)
-            yield from _read_items(cursor)
+        if letter == "[":
+            yield from _read_array(cursor, columns)
         else:
             yield cursor.place, cursor.read_value()
 
@@ -43,6 +47,7 @@ class _Cursor:
         self._text = ""
         self._at = 0
         self._line = 1
+        self.characters_read = 0
 
     @property
     def place(self) -> Place:
@@ -51,6 +56,7 @@ class _Cursor:
     def skip(self, count: int) -> None:
         self._line += self._text.count("\n", self._at, self._at + count)
         self._at += count
+        self.characters_read += count
 
     def next_letter(self) -> str:
         """Goes to the start of the next value. Empty at the end of the file."""
@@ -64,6 +70,15 @@ class _Cursor:
         if len(self._text) - self._at < _LOOKAHEAD:
             self._read_more()
         return pattern.match(self._text, self._at)
+
+    def keys_ahead(self) -> list[str]:
+        """Of the object that starts here, if it is as short as rows mostly are."""
+        while len(self._text) - self._at < _USUAL_ROW and self._read_more():
+            pass
+        try:
+            return list(self._decoder.raw_decode(self._text, self._at)[0])
+        except (ValueError, RecursionError):
+            return []
 
     def read_value(self) -> object:
         value, end = self._decode()
@@ -124,6 +139,28 @@ class _Cursor:
         )
 
 
+def _read_array(cursor: _Cursor, columns: Columns) -> Iterator[Record]:
+    """Its items are rows, unless they are the messages of one chat."""
+    opened, start = cursor.place, cursor.characters_read
+    cursor.skip(1)
+    items = _read_items(cursor)
+    for place, first in items:
+        if (
+            isinstance(first, dict)
+            and looks_like_messages([first])
+            and not columns.is_header(first)
+        ):
+            messages: list[object] = [first]
+            for _, message in items:
+                if cursor.characters_read - start > LONGEST_ROW:
+                    raise too_long(opened, "chat")
+                messages.append(message)
+            yield opened, messages
+        else:
+            yield place, first
+            yield from items
+
+
 def _read_items(cursor: _Cursor) -> Iterator[Record]:
     opened = cursor.place
     while (letter := cursor.next_letter()) != "]":
@@ -136,9 +173,9 @@ def _read_items(cursor: _Cursor) -> Iterator[Record]:
 def _read_wrapped(cursor: _Cursor, wrapper: re.Match[str]) -> Iterator[Record]:
     cursor.skip(len(wrapper[0]))
     yield from _read_items(cursor)
-    closed = cursor.next_letter() == "}"
-    cursor.skip(1)
-    if not closed or cursor.next_letter():
+    if end := cursor.next_letter() and cursor.match(_WRAPPER_END):
+        cursor.skip(len(end[0]))
+    if not end or cursor.next_letter():
         raise cursor.place.error(
             f'the list "{wrapper[1]}" was taken for the rows, but it is not all that the file '
             "holds. Save only the list, or put another key first in each row."
