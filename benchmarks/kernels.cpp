@@ -1,4 +1,4 @@
-// Times each kernel beside its ATen reference, on a GPU if there is one.
+// Times each kernel beside its floor and its ATen reference, on a GPU if there is one.
 
 #include "ops/kernels.h"
 
@@ -6,17 +6,19 @@
 #include <fmt/format.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <string>
 
+#include "kernel_table.h"
+#include "ops/amax.h"
 #include "ops/attention.h"
 #include "optim/adamw_update_kernels.h"
 #include "shardwright/base/error.h"
 
 namespace shardwright {
 namespace {
+
+using ops::Amax;
 
 struct Workload {
   std::string name;
@@ -42,105 +44,89 @@ Workload choose_workload() {
   return {"SmolLM2-135M", at::device(at::kCPU).dtype(at::kFloat), 1, 128, 576, 1536, 9, 3, 49152};
 }
 
-/// The median of several rounds, after one that warms up. The device is waited for once a round.
-double seconds_per_call(const Workload& work, const std::function<void()>& call) {
-  using Clock = std::chrono::steady_clock;
-  const int calls = work.options.device().is_cpu() ? 2 : 50;
-  const at::Tensor marker = at::zeros({}, work.options);
-  std::array<double, 6> rounds{};
-  for (double& seconds : rounds) {
-    const Clock::time_point start = Clock::now();
-    for (int i = 0; i < calls; ++i) call();
-    marker.item();
-    seconds = std::chrono::duration<double>(Clock::now() - start).count() / calls;
-  }
-  std::sort(rounds.begin() + 1, rounds.end());
-  return rounds[3];
-}
-
-/// Times `call(true)`, which is ours, and `call(false)`. `bytes` is the least that any
-/// implementation must read and write, or 0 if memory is not the limit.
-void compare(const Workload& work, std::string_view name, size_t bytes,
-             const std::function<void(bool)>& call) {
-  const double ours = seconds_per_call(work, [&] { call(true); });
-  const double reference = seconds_per_call(work, [&] { call(false); });
-  const std::string rate =
-      bytes == 0 ? "" : fmt::format("{:.1f}", static_cast<double>(bytes) / ours / 1e9);
-  fmt::print("{:<32}{:>10.3f}{:>10}{:>14.3f}{:>9.1f}x\n", name, ours * 1e3, rate, reference * 1e3,
-             reference / ours);
-}
-
 const ops::Kernels& kernels(bool ours, const at::Tensor& x) {
   return ours ? ops::kernels_for(x) : ops::reference_kernels();
 }
 
-/// The rate that the others should be near.
-void time_copy(const Workload& work) {
-  const at::Tensor source = work.random({work.tokens(), work.mlp_width});
-  const at::Tensor target = at::empty_like(source);
-  compare(work, "plain copy", 2 * source.nbytes(), [&](bool) { target.copy_(source); });
-}
-
-void time_norm(const Workload& work, const std::string& name, const at::Tensor& x, bool adds) {
+void time_norm(const Workload& work, const KernelTable& table, const std::string& name,
+               const at::Tensor& x, bool adds) {
   const auto another = [&] { return work.random(x.sizes()); };
   const at::Tensor residual = adds ? another() : at::Tensor();
   const at::Tensor weight = work.random({x.size(-1)});
   std::array<ops::NormResult, 2> results;
-  compare(work, name, (adds ? 4 : 2) * x.nbytes(), [&](bool ours) {
-    results[ours] = kernels(ours, x).add_rms_norm(x, residual, weight, 1e-6);
+  table.compare(name, (adds ? 4 : 2) * x.nbytes(), [&](bool ours) {
+    results[ours] = kernels(ours, x).add_rms_norm(x, residual, weight, 1e-6, Amax::kSkip);
   });
   const at::Tensor gradient = another();
-  compare(work, name + ", backward", (adds ? 4 : 3) * x.nbytes(), [&](bool ours) {
+  table.compare(name + ", backward", (adds ? 4 : 3) * x.nbytes(), [&](bool ours) {
     kernels(ours, x).add_rms_norm_backward(
         {gradient, residual, results[ours].sum, results[ours].inverse_rms, weight});
   });
 }
 
 /// q, k and v as slices of one projection.
-std::vector<at::Tensor> random_heads(const Workload& work) {
-  return work.random({work.tokens(), work.heads + 2 * work.kv_heads, work.head_dim()})
-      .split_with_sizes({work.heads, work.kv_heads, work.kv_heads}, 1);
+ops::Qkv random_heads(const Workload& work) {
+  const std::vector<at::Tensor> parts =
+      work.random({work.tokens(), work.heads + 2 * work.kv_heads, work.head_dim()})
+          .split_with_sizes({work.heads, work.kv_heads, work.kv_heads}, 1);
+  return {parts[0], parts[1], parts[2]};
 }
 
-void time_rope(const Workload& work) {
-  const at::Tensor q = random_heads(work)[0];
+size_t bytes_of(const ops::Qkv& heads) {
+  return heads.q.nbytes() + heads.k.nbytes() + heads.v.nbytes();
+}
+
+void time_rope(const Workload& work, const KernelTable& table) {
+  const ops::Qkv heads = random_heads(work);
   const at::Tensor angles = work.random({work.tokens(), work.head_dim() / 2}).to(at::kFloat);
-  const ops::RotaryTable table{angles.cos(), angles.sin()};
-  compare(work, "RoPE", 2 * (q.nbytes() + angles.nbytes()),
-          [&](bool ours) { kernels(ours, q).rope(q, table, ops::Rotation::kForward); });
-}
-
-void time_swiglu(const Workload& work) {
-  const at::Tensor gate_up = work.random({work.tokens(), 2 * work.mlp_width});
-  const at::Tensor gradient = work.random({work.tokens(), work.mlp_width});
-  compare(work, "SwiGLU", 3 * gradient.nbytes(),
-          [&](bool ours) { kernels(ours, gate_up).swiglu(gate_up); });
-  compare(work, "SwiGLU, backward", 5 * gradient.nbytes(),
-          [&](bool ours) { kernels(ours, gate_up).swiglu_backward(gradient, gate_up); });
-}
-
-void time_cross_entropy(const Workload& work) {
-  const at::Tensor logits = work.random({work.length, work.vocabulary});
-  const at::Tensor labels =
-      at::randint(work.vocabulary, {work.length}, work.options.dtype(at::kLong));
-  compare(work, "cross-entropy and gradient", 2 * logits.nbytes(),
-          [&](bool ours) { kernels(ours, logits).cross_entropy(logits, labels, true); });
-}
-
-void time_attention(const Workload& work, std::string_view name,
-                    const std::vector<int64_t>& lengths) {
-  const ops::Documents documents(lengths, work.options.device());
-  std::vector<at::Tensor> qkv = random_heads(work);
-  for (at::Tensor& part : qkv) part = part.detach().requires_grad_();
-  const at::Tensor gradient = work.random(qkv[0].sizes());
-  compare(work, name, 0, [&](bool ours) {
-    const auto attend = ours ? ops::attention : ops::reference_attention;
-    torch::autograd::grad({attend(qkv[0], qkv[1], qkv[2], documents, 0)}, qkv, {gradient});
+  const ops::RotaryTable rotary{angles.cos(), angles.sin()};
+  table.compare("RoPE", 2 * (bytes_of(heads) + angles.nbytes()), [&](bool ours) {
+    kernels(ours, heads.q).rope(heads, rotary, ops::Rotation::kForward, Amax::kSkip);
   });
 }
 
-/// On the fp32 state of one layer's MLP.
-void time_optimizer(const Workload& work) {
+void time_swiglu(const Workload& work, const KernelTable& table, const std::string& name,
+                 Amax amax) {
+  const at::Tensor gate_up = work.random({work.tokens(), 2 * work.mlp_width});
+  const at::Tensor gradient = work.random({work.tokens(), work.mlp_width});
+  table.compare(name, 3 * gradient.nbytes(),
+                [&](bool ours) { kernels(ours, gate_up).swiglu(gate_up, amax); });
+  table.compare(name + ", backward", 5 * gradient.nbytes(), [&](bool ours) {
+    kernels(ours, gate_up).swiglu_backward(gradient, gate_up, amax);
+  });
+}
+
+void time_fp8_cast(const Workload& work, const KernelTable& table) {
+  const at::Tensor x = work.random({work.tokens(), work.mlp_width});
+  const at::Tensor amax = ops::amax_of(x);
+  table.compare("amax", x.nbytes(), [&](bool ours) { kernels(ours, x).amax(x); });
+  table.compare("cast to FP8 and transpose", x.nbytes() + 2 * x.numel(), [&](bool ours) {
+    kernels(ours, x).cast_to_fp8(x, amax, {at::kFloat8_e4m3fn, true, true});
+  });
+}
+
+void time_embedding(const Workload& work, const KernelTable& table) {
+  const at::TensorOptions fp32 = work.options.dtype(at::kFloat);
+  const at::Tensor total = at::zeros({work.vocabulary, work.width}, fp32);
+  const at::Tensor gradient = work.random({work.tokens(), work.width});
+  // Zipf's law, as in text.
+  const at::Tensor tokens =
+      at::pow(work.vocabulary, at::rand({work.tokens()}, fp32)).to(at::kLong) - 1;
+  const size_t touched = std::get<0>(at::_unique(tokens)).numel() * total[0].nbytes();
+  table.compare("embedding, backward", gradient.nbytes() + 2 * touched,
+                [&](bool ours) { kernels(ours, gradient).add_rows(total, tokens, gradient, -1); });
+}
+
+void time_cross_entropy(const Workload& work, const KernelTable& table) {
+  const at::Tensor logits = work.random({work.length, work.vocabulary});
+  const at::Tensor labels =
+      at::randint(work.vocabulary, {work.length}, work.options.dtype(at::kLong));
+  table.compare("cross-entropy and gradient", 2 * logits.nbytes(),
+                [&](bool ours) { kernels(ours, logits).cross_entropy(logits, labels, true); });
+}
+
+/// On the state of one layer's MLP.
+void time_optimizer(const Workload& work, const KernelTable& table) {
   const at::Device device = work.options.device();
   const auto random = [&] { return at::rand({work.mlp_width * work.width}, at::device(device)); };
   std::vector<AdamWSlice> slices(3);
@@ -154,30 +140,107 @@ void time_optimizer(const Workload& work) {
   };
   const size_t bytes = slices.size() * gradients[0].nbytes();
   const at::Tensor norm = at::ones({}, at::device(device));
-  compare(work, "AdamW", 7 * bytes, [&](bool ours) { pick(ours)->update(slices, norm, 1); });
-  compare(work, "sum of squares", bytes,
-          [&](bool ours) { pick(ours)->sum_of_squares(gradients, device); });
+  table.compare("AdamW", 7 * bytes, [&](bool ours) { pick(ours)->update(slices, norm, 1); });
+  table.compare("sum of squares", bytes,
+                [&](bool ours) { pick(ours)->sum_of_squares(gradients, device); });
+
+  for (AdamWSlice& slice : slices) {
+    for (at::Tensor* part : {&slice.weight, &slice.gradient, &slice.exp_avg, &slice.exp_avg_sq}) {
+      *part = part->to(at::kBFloat16);
+    }
+    slice.rounding.emplace();
+  }
+  table.time("AdamW, bf16 state", {.bytes = 7 * bytes / 2},
+             [&] { pick(true)->update(slices, norm, 1); });
+}
+
+/// One of a linear layer's products, as left @ right, with the layouts that a step gives it.
+void time_product(const KernelTable& table, const std::string& name, const at::Tensor& left,
+                  const at::Tensor& right, ops::Write write, at::ScalarType left_format) {
+  const bool adds = write == ops::Write::kAdd;
+  const at::Tensor total = at::zeros({left.size(0), right.size(1)},
+                                     left.options().dtype(adds ? at::kFloat : left.scalar_type()));
+  const size_t output_bytes = (adds ? 2 : 1) * total.nbytes();
+  const int64_t operations = 2 * left.numel() * right.size(1);
+  table.time(name, {left.nbytes() + right.nbytes() + output_bytes, operations},
+             [&] { ops::write_product(total, write, left, right); });
+  if (!table.has_fp8()) return;
+
+  const ops::Fp8Product product{as_fp8(left, left_format),
+                                as_fp8(right.t(), at::kFloat8_e4m3fn),
+                                {},
+                                /*fast_sums=*/left_format == at::kFloat8_e4m3fn};
+  table.time(name + ", FP8", {left.numel() + right.numel() + output_bytes, operations, true},
+             [&] { ops::write_fp8_product(total, write, product); });
+}
+
+void time_linear(const Workload& work, const KernelTable& table, const std::string& name,
+                 int64_t tokens, int64_t inputs, int64_t outputs) {
+  const at::Tensor x = work.random({tokens, inputs});
+  const at::Tensor weight = work.random({outputs, inputs});
+  const at::Tensor gradient = work.random({tokens, outputs});
+  time_product(table, name, x, weight.t(), ops::Write::kReplace, at::kFloat8_e4m3fn);
+  time_product(table, name + ", input's gradient", gradient, weight, ops::Write::kReplace,
+               at::kFloat8_e5m2);
+  time_product(table, name + ", weight's gradient", gradient.t(), x, ops::Write::kAdd,
+               at::kFloat8_e5m2);
+}
+
+void time_products(const Workload& work, const KernelTable& table) {
+  const int64_t qkv = (work.heads + 2 * work.kv_heads) * work.head_dim();
+  time_linear(work, table, "QKV", work.tokens(), work.width, qkv);
+  time_linear(work, table, "output", work.tokens(), work.width, work.width);
+  time_linear(work, table, "gate and up", work.tokens(), work.width, 2 * work.mlp_width);
+  time_linear(work, table, "down", work.tokens(), work.mlp_width, work.width);
+  const int64_t chunk =
+      ops::head_chunk_rows(work.tokens(), work.vocabulary, work.options.device().is_cpu());
+  time_linear(work, table.without_fp8(), "head's chunk", std::min(chunk, work.tokens()), work.width,
+              work.vocabulary);
+}
+
+/// Forward has two products over the causal pairs, and backward five, as it makes the scores again.
+void time_attention(const Workload& work, const KernelTable& table, std::string_view name,
+                    const std::vector<int64_t>& lengths) {
+  const ops::Documents documents(lengths, work.options.device());
+  ops::Qkv heads = random_heads(work);
+  for (at::Tensor* part : {&heads.q, &heads.k, &heads.v}) *part = part->detach().requires_grad_();
+  const at::Tensor gradient = work.random(heads.q.sizes());
+  int64_t pairs = 0;
+  for (const int64_t length : lengths) pairs += length * (length + 1) / 2;
+  const Cost cost{3 * (bytes_of(heads) + gradient.nbytes()), pairs * work.width * 2 * 7};
+
+  const ops::AttentionCall call{heads, documents, 0};
+  for (const ops::AttentionKernel& kernel : attention_kernels(call, ops::AttentionBackend::aten)) {
+    table.time(fmt::format("attention both ways, {}, {}", name, name_of(kernel.backend)), cost,
+               [&] {
+                 torch::autograd::grad({kernel.run(call)}, {heads.q, heads.k, heads.v}, {gradient});
+               });
+  }
 }
 
 void time_all(const Workload& work) {
   fmt::print("{} shape, {} x {} tokens, {} on {}\n", work.name, work.documents, work.length,
              c10::toString(work.options.dtype().toScalarType()), work.options.device().str());
   if (work.options.device().is_cpu()) {
-    fmt::print("There is no GPU. On the CPU only the last two rows differ from their reference.\n");
+    fmt::print("There is no GPU. On the CPU only the optimizer differs from its reference.\n");
   }
-  fmt::print("\n{:<32}{:>10}{:>10}{:>14}{:>10}\n", "", "ms", "GB/s", "reference ms", "speed-up");
-  time_copy(work);
-  time_norm(work, "residual + RMSNorm", work.random({work.tokens(), work.width}), true);
-  time_norm(work, "RMSNorm of heads", random_heads(work)[0], false);
-  time_rope(work);
-  time_swiglu(work);
-  time_cross_entropy(work);
+  const KernelTable table(work.options);
+  table.print_heading();
+  time_norm(work, table, "residual + RMSNorm", work.random({work.tokens(), work.width}), true);
+  time_norm(work, table, "RMSNorm of heads", random_heads(work).q, false);
+  time_rope(work, table);
+  time_swiglu(work, table, "SwiGLU", Amax::kSkip);
+  time_swiglu(work, table, "SwiGLU and amax", Amax::kFind);
+  time_fp8_cast(work, table);
+  time_embedding(work, table);
+  time_cross_entropy(work, table);
+  time_optimizer(work, table);
+  time_products(work, table);
   std::vector<int64_t> lengths(work.documents, work.length);
-  time_attention(work, "attention both ways, equal", lengths);
+  time_attention(work, table, "equal", lengths);
   lengths.back() -= 37;
   lengths.push_back(37);
-  time_attention(work, "attention both ways, unequal", lengths);
-  time_optimizer(work);
+  time_attention(work, table, "unequal", lengths);
 }
 
 }  // namespace

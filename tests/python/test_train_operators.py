@@ -69,6 +69,20 @@ def test_fp8_follows_transformers_and_hardly_depends_on_the_layout(job, tmp_path
     assert runs[1][0]["grad_norm"] == pytest.approx(runs[0][0]["grad_norm"], rel=0.01)
 
 
+@needs_fp8
+def test_fp8_trains_adapters_alike_under_full_recompute(job, tmp_path):
+    job |= PACKED | dict(model=save_model(tmp_path / "wide", "qwen3", **FP8_WIDTHS))
+    runs = []
+    for recompute in "none", "full":
+        job["out"] = tmp_path / recompute
+        train(**job, **ADAMW, dtype="fp8", lora_rank=2, lora_dropout=0.1, recompute=recompute)
+        runs.append(metrics_of(job["out"]))
+    for kept, again in zip(*runs, strict=True):
+        assert kept["grad_norm"] > 0
+        assert again["loss"] == pytest.approx(kept["loss"], rel=0.01)
+        assert again["grad_norm"] == pytest.approx(kept["grad_norm"], rel=0.03)
+
+
 def test_fp8_refuses_a_width_before_the_run_starts(job):
     printed = train(**job, dtype="fp8", status=2)
     assert "multiples of 16" in printed
