@@ -66,8 +66,8 @@ class DeviceMesh:
             _groups.fresh_store([world], natural),
             named,
             timeout or _groups.timeout_of(world, natural),
-            sharp,
-            sharp_group,
+            str(sharp),
+            str(sharp_group),
         )
         self.sharp_report = SharpReport(*self._native.sharp_report())
         # SHARP belongs to the communicator that asked for it, so sharded modules must use that one.

@@ -119,11 +119,13 @@ QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count
   return {totals, share.targets, share.tokens};
 }
 
-StepFigures StepRunner::evaluate(SampleOrder& order) {
+std::optional<StepFigures> StepRunner::evaluate(SampleOrder& order,
+                                                const std::function<bool()>& must_stop) {
   const at::NoGradGuard no_grad;
   const Share share = take_share(order, 0, order.samples_per_epoch(), job_.data.eval_micro_batch);
   const at::Tensor totals = new_totals();
   for (int64_t pass = 0; pass < share.passes; ++pass) {
+    if (must_stop()) return std::nullopt;
     Batch batch = batches_.make(share.samples_of(pass));
     batch.dropout_keys.reset();
     add_to(totals, decoder_.loss(batch, 1 / static_cast<double>(share.targets)));

@@ -43,8 +43,9 @@ class StepRunner {
   /// Trains on the `count` samples from `position`, without waiting for the device. A step with no
   /// target changes nothing.
   QueuedStep train(SampleOrder& order, int64_t position, int64_t count);
-  /// Over one epoch, each sample once. The gradient norm is 0.
-  StepFigures evaluate(SampleOrder& order);
+  /// Over one epoch, each sample once. The gradient norm is 0. Nothing if `must_stop`, which all
+  /// ranks ask before each pass, says so.
+  std::optional<StepFigures> evaluate(SampleOrder& order, const std::function<bool()>& must_stop);
 
  private:
   /// This rank's samples of a global batch, with the counts of the whole batch.

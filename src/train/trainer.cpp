@@ -133,38 +133,38 @@ bool Trainer::evaluation_is_due() const {
                            is_multiple(progress_.step, job_.data.eval_every));
 }
 
-/// Runs the evaluation that a stop has left out. Returns whether it is still left out.
-bool Trainer::catch_up_on_evaluation(bool must_stop) {
-  if (!store_ || !eval_samples_) return false;
+// Whoever stops a job soon kills it, so a stop ends the evaluation, and the resume runs it.
+std::optional<StepFigures> Trainer::try_to_evaluate() {
+  std::optional<StepFigures> figures;
+  if (eval_samples_) figures = runner_.evaluate(*eval_samples_, [this] { return agree().stop; });
+  owes_evaluation_ = !figures;
+  return figures;
+}
+
+void Trainer::catch_up_on_evaluation() {
+  if (!store_ || !eval_samples_) return;
   nlohmann::json line;
   if (mesh_.rank() == 0) {
     line = line_with_deferred_evaluation(job_.run.out / "metrics.jsonl", progress_.step);
   }
-  const bool is_deferred =
-      !mesh_.host_group().broadcast_object(line.is_null() ? "" : "deferred").empty();
-  if (!is_deferred || must_stop) return is_deferred;
-  add_evaluation(line, runner_.evaluate(*eval_samples_));
-  if (mesh_.rank() == 0) {
-    store_->record(line);
-    front_.send("step", line);
-  }
-  return false;
+  if (mesh_.host_group().broadcast_object(line.is_null() ? "" : "deferred").empty()) return;
+  const std::optional<StepFigures> figures = try_to_evaluate();
+  if (!figures || mesh_.rank() != 0) return;
+  add_evaluation(line, *figures);
+  store_->record(line);
+  front_.send("step", line);
 }
 
 Outcome Trainer::run() {
   restore();
   announce_plan();
   watch_.emplace(mesh_, trace_path_of(job_), progress_.step + 1, last_step());
+  catch_up_on_evaluation();
   bool stop = agree().stop;
-  bool owes_evaluation = catch_up_on_evaluation(stop);
-  if (eval_samples_) stop = stop || agree().stop;
   while (!stop && !stops_here()) {
     const Agreed agreed = take_step();
     stop = agreed.stop;
-    // Whoever stops a job soon kills it, so the save comes first, and the resume evaluates.
-    owes_evaluation = stop && evaluation_is_due();
-    unreported_->record.evaluation_is_deferred = owes_evaluation;
-    const bool evaluates = !stop && evaluation_is_due();
+    const bool evaluates = evaluation_is_due();
     const bool saves = agreed.save_is_due ||
                        is_multiple(progress_.step, job_.run.save_every_steps) ||
                        is_multiple(progress_.step, job_.run.saving.keep_every);
@@ -178,7 +178,7 @@ Outcome Trainer::run() {
   save();
   if (store_) store_->wait();
   watch_->write_trace();
-  if (owes_evaluation) return Outcome::stopped;
+  if (owes_evaluation_) return Outcome::stopped;
   if (store_ && progress_.step == schedule_.total_steps) store_->export_final();
   return stops_here() ? Outcome::done : Outcome::stopped;
 }
@@ -212,7 +212,8 @@ void Trainer::report_latest(bool evaluate) {
   record.step_seconds = unreported_->ended.seconds_since(unreported_->started);
   record.waits = watch_->read(record.step, unreported_->ranges);
   unreported_.reset();
-  if (evaluate && eval_samples_) record.evaluation = runner_.evaluate(*eval_samples_);
+  if (evaluate) record.evaluation = try_to_evaluate();
+  record.evaluation_is_deferred = owes_evaluation_;
   record.elapsed_seconds = progress_.elapsed_seconds = now_seconds() - elapsed_origin_;
 
   if (mesh_.rank() == 0) {

@@ -37,7 +37,8 @@ class Trainer {
   int64_t last_step() const;
   bool stops_here() const { return progress_.step >= last_step(); }
   bool evaluation_is_due() const;
-  bool catch_up_on_evaluation(bool must_stop);
+  std::optional<StepFigures> try_to_evaluate();
+  void catch_up_on_evaluation();
   Agreed take_step();
   void report_latest(bool evaluate);
   void count_bad_steps(const StepRecord& record);
@@ -58,6 +59,7 @@ class Trainer {
   Progress progress_;
   std::optional<StepWatch> watch_;
   std::optional<Unreported> unreported_;
+  bool owes_evaluation_ = false;
   int64_t bad_steps_ = 0;
   double started_;
   double last_saved_;
