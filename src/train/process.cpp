@@ -1,6 +1,8 @@
 #include "train/process.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
 #include <malloc.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -24,9 +26,37 @@ int64_t peak_resident_bytes() {
   return kibibytes * 1024;
 }
 
+/// glibc's posix_memalign looks for more room than it then keeps, so a freed tensor's place never
+/// fits the next of its size, and activations take a quarter more. This aligns inside a plain
+/// block.
+struct ReusingAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes == 0) return {nullptr, nullptr, &release, c10::kCPU};
+    size_t room = bytes + c10::gAlignment;
+    void** block = static_cast<void**>(std::malloc(room + sizeof(void*)));
+    TORCH_CHECK_WITH(OutOfMemoryError, block != nullptr, "the host refused ", bytes, " bytes");
+    void* data = block + 1;
+    std::align(c10::gAlignment, bytes, data, room);
+    static_cast<void**>(data)[-1] = block;
+    return {data, data, &release, c10::kCPU};
+  }
+
+  static void release(void* data) {
+    if (data != nullptr) std::free(static_cast<void**>(data)[-1]);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
 }  // namespace
 
 void cache_host_allocations() {
+  static ReusingAllocator allocator;
+  c10::SetCPUAllocator(&allocator);
   ::mallopt(M_MMAP_MAX, 0);
   ::mallopt(M_TRIM_THRESHOLD, -1);
 }
