@@ -42,8 +42,6 @@ endif()
 if(SHARDWRIGHT_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
-  # tests/python tests the train layer, through the command.
-  list(REMOVE_ITEM layers train)
   foreach(layer support ${layers})
     add_subdirectory(tests/${layer})
   endforeach()

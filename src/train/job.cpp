@@ -52,8 +52,6 @@ DataJob data_from(const json& job) {
           .eval_tokens = path_in(job.at("eval_tokens")),
           .settings = {job.at("seq_len"), job.at("pack"), job.at("shuffle"), job.at("seed")},
           .global_batch = job.at("global_batch"),
-          .micro_batch = job.at("micro_batch"),
-          .eval_micro_batch = job.at("eval_micro_batch"),
           .steps = maybe<int64_t>(job.at("steps")),
           .epochs = job.at("epochs"),
           .eval_every = job.at("eval_every")};
@@ -100,7 +98,9 @@ ModelJob model_job_from(const json& job) {
                                lora.at("targets")},
                       .recompute = recomputes.at(job.at("recompute")),
                       .fp8 = job.at("fp8"),
-                      .state_dtype = dtype_in(job.at("state_dtype"))},
+                      .state_dtype = dtype_in(job.at("state_dtype")),
+                      .attention =
+                          ops::attention_backend_named(job.at("attention").get<std::string>())},
           .mesh = {{kReplicaDim, job.at("replicas")},
                    {kShardDim},
                    {kContextDim, job.at("context_parallel")}},
@@ -115,7 +115,8 @@ Job Job::from_json(const json& json) {
           json.at("sharp"),
           json.at("sharp_group"),
           json.at("profile"),
-          json.at("cuda_graphs")};
+          json.at("cuda_graphs"),
+          json.at("memory")};
 }
 
 }  // namespace shardwright

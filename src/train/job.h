@@ -79,6 +79,8 @@ struct Job {
   std::string sharp_group;
   bool profile = false;
   bool cuda_graphs = false;
+  /// The settings that the user left open, which fit_to_memory() fills in above.
+  nlohmann::json memory;
 };
 
 ModelJob model_job_from(const nlohmann::json& json);

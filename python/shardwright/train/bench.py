@@ -2,15 +2,18 @@
 
 import json
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from shardwright.data import DataOptions, TokenFile, prepare
+from shardwright.errors import InputError
 from shardwright.train.dataset import Data
 from shardwright.train.display import Display
-from shardwright.train.job import make_job
+from shardwright.train.job import check_mesh, make_job
+from shardwright.train.launch import Placement, place
 from shardwright.train.model import Model, check_length, open_model
 from shardwright.train.ranks import Event, run_ranks
 from shardwright.train.run import place_and_check
@@ -19,11 +22,28 @@ from shardwright.train.settings import Settings
 _DEFAULT_STEPS, _DEFAULT_SEQ_LEN, _WARM_UP_STEPS = 10, 1024, 2
 
 
-def bench(settings: Settings) -> None:
+@dataclass(frozen=True)
+class FakeGroup:
+    """One process poses as rank 0 of `ranks`. The back end is auto, gloo or nccl."""
+
+    ranks: int
+    backend: str
+
+    def for_job(self, device: str) -> dict[str, Any]:
+        like_gloo = device == "cpu" if self.backend == "auto" else self.backend == "gloo"
+        return {"ranks": self.ranks, "like_gloo": like_gloo}
+
+
+def bench(settings: Settings, fake_ranks: int | None = None, fake_backend: str = "auto") -> None:
+    if fake_backend != "auto" and not fake_ranks:
+        raise InputError("--fake-backend has no effect on real ranks: give --fake-ranks")
+    fake = FakeGroup(fake_ranks, fake_backend) if fake_ranks else None
     settings = replace(
         settings,
         steps=settings.steps or _DEFAULT_STEPS,
         from_scratch=True,
+        shuffle=False,
+        pack=False,
         out=None,
         resume_from=None,
         weights_only=False,
@@ -31,36 +51,64 @@ def bench(settings: Settings) -> None:
     steps: list[Event] = []
     with TemporaryDirectory() as assets, TemporaryDirectory() as scratch, Display() as display:
         model = open_model(settings, Path(assets))
-        placement = place_and_check(settings, model, display)
-        seq_len = settings.seq_len or min(_DEFAULT_SEQ_LEN, model.facts["max_positions"])
-        check_length(model, seq_len)
-        data = Data(_random_tokens(settings, model, seq_len, Path(scratch)), None, seq_len)
+        if fake:
+            placement = _place_fake(settings, model, fake)
+        else:
+            placement = place_and_check(settings, model, display)
+        seq_len = sequence_length(settings, model)
+        stride = fake.ranks // settings.context_parallel if fake else 1
+        tokens = _random_tokens(settings, model, seq_len, stride, Path(scratch))
+        job = make_job(settings, model, Data(tokens, None, seq_len), placement)
+        if fake:
+            job["fake"] = fake.for_job(placement.device)
 
         def listen(event: Event) -> None:
             display(event)
             if event["event"] == "step":
                 steps.append(event)
 
-        run_ranks(make_job(settings, model, data, placement), placement, listen)
+        events = run_ranks(job, placement, listen)
     if steps:
-        print(json.dumps(_summary(steps)))
+        print(json.dumps(_summary(steps, events)))
 
 
-def _random_tokens(settings: Settings, model: Model, seq_len: int, scratch: Path) -> TokenFile:
+def sequence_length(settings: Settings, model: Model) -> int:
+    seq_len: int = settings.seq_len or min(_DEFAULT_SEQ_LEN, model.facts["max_positions"])
+    check_length(model, seq_len)
+    return seq_len
+
+
+def _place_fake(settings: Settings, model: Model, fake: FakeGroup) -> Placement:
+    if (settings.nproc or 1) > 1 or settings.host_range != (1, 1):
+        raise InputError("--fake-ranks runs one process: leave out --nproc and --nnodes")
+    check_mesh(settings, fake.ranks)
+    return place(replace(settings, nproc=1), model.machine)
+
+
+def _random_tokens(
+    settings: Settings, model: Model, seq_len: int, stride: int, scratch: Path
+) -> TokenFile:
+    """Only one row in `stride` is read by a rank that exists, so the others are short."""
     vocabulary = range(model.facts["vocab_size"])
     generator = random.Random(settings.seed)
     rows = scratch / "random.jsonl"
     with rows.open("w") as file:
-        for _ in range(settings.global_batch):
-            print(json.dumps({"input_ids": generator.choices(vocabulary, k=seq_len)}), file=file)
+        for index in range(settings.global_batch):
+            ids = generator.choices(vocabulary, k=2 if index % stride else seq_len)
+            print(json.dumps({"input_ids": ids}), file=file)
     return prepare([str(rows)], DataOptions(scratch, len(vocabulary), seq_len), cache_dir=scratch)
 
 
-def _summary(steps: list[Event]) -> dict[str, float]:
+def _summary(steps: list[Event], events: dict[str, Event]) -> dict[str, Any]:
     timed = steps[min(_WARM_UP_STEPS, len(steps) - 1) :]
     step_s = median(step["step_s"] for step in timed)
-    return {
+    summary = {
         "step_s": step_s,
         "tokens_per_s": timed[0]["input_tokens"] / step_s,
         "peak_memory_bytes": steps[-1]["peak_memory_bytes"],
+        "settings": events["plan"].get("chosen"),
     }
+    if fake := events.get("fake"):
+        summary["setup_s"] = fake["setup_s"]
+        summary |= {name: total / len(steps) for name, total in fake["traffic"].items()}
+    return summary

@@ -11,7 +11,6 @@ from shardwright.train.model import Model
 from shardwright.train.settings import Settings, flag_of, parse_seconds
 
 _DEFAULT_EPOCHS = 3
-_TOKENS_IN_A_PASS = {"cpu": 2048, "cuda": 8192}
 # These make a run the run that it is just as they are given. No default among them may change.
 _GIVEN = (
     "global_batch",
@@ -39,6 +38,10 @@ _ALSO_ALLOWS = {
     "chat-template": ["data"],
     "train-on": ["data"],
     "overlong": ["data"],
+    "columns": ["data"],
+    "text-rows": ["data"],
+    "data-encoding": ["data"],
+    "template-date": ["data"],
 }
 
 
@@ -67,26 +70,34 @@ def make_job(settings: Settings, model: Model, data: Data, placement: Placement)
     lr = learning_rate(settings, model)
     if settings.min_lr > lr:
         raise InputError(f"--min-lr is {settings.min_lr}, above the peak rate {lr}: lower it")
-    tokens_in_a_pass = _TOKENS_IN_A_PASS[placement.device] * settings.context_parallel
-    micro_batch = settings.micro_batch or max(1, tokens_in_a_pass // data.seq_len)
-    # The default --seq-len fits the training rows, and rows for evaluation may be longer.
     longest = data.evaluation.counts.longest if data.evaluation else 0
     optimizer = ("lr_schedule", "min_lr", "warmup_steps", "warmup_ratio", "weight_decay", "betas")
     return {
         "task": "train",
         **_pick(settings, "sharp", "sharp_group", "profile", "cuda_graphs"),
         "model": model.for_job(settings, placement.device),
+        "memory": memory_job(settings, saves=settings.out is not None)
+        | {"longest_eval_row": longest},
         "optimizer": _pick(settings, *optimizer, "adam_eps", "clip", "max_bad_steps") | {"lr": lr},
         "data": _pick(settings, "global_batch", "pack", "shuffle", "seed", "steps", "eval_every")
         | {
             "train_tokens": str(data.train.path),
             "eval_tokens": data.evaluation and str(data.evaluation.path),
             "seq_len": data.seq_len,
-            "micro_batch": micro_batch,
-            "eval_micro_batch": max(1, micro_batch * data.seq_len // max(data.seq_len, longest)),
+            "eval_data": data.evaluation and data.evaluation.fingerprint,
             "epochs": settings.epochs or _DEFAULT_EPOCHS,
         },
         "run": _run(settings, model, _identity(settings, model, data)),
+    }
+
+
+def memory_job(settings: Settings, saves: bool) -> dict[str, Any]:
+    """The ranks choose what is None or auto here, since only they know all of the machines."""
+    return _pick(settings, "micro_batch", "recompute", "offload", "reshard_after_forward") | {
+        "gpu_bytes": settings.stated_bytes("gpu_memory"),
+        "host_bytes": settings.stated_bytes("host_memory"),
+        "may_offload_all": not settings.cuda_graphs,
+        "saves": saves,
     }
 
 

@@ -89,6 +89,7 @@ def _model_job(
         "lora": asdict(lora),
         "dtype": _DTYPES.get(settings.dtype, "BF16" if device == "cuda" else "F32"),
         "fp8": settings.dtype == "fp8",
+        "attention": settings.attention,
         "state_dtype": _DTYPES[settings.state_dtype],
         "recompute": "none" if settings.recompute == "auto" else settings.recompute,
         "offload": "none" if settings.offload == "auto" else settings.offload,

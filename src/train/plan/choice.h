@@ -1,0 +1,46 @@
+#pragma once
+
+#include "train/plan/capacity.h"
+#include "train/plan/memory.h"
+
+namespace shardwright::plan {
+
+/// What the user has fixed, and what one rank has.
+struct Request {
+  std::optional<int64_t> micro_batch;
+  std::optional<Recompute> recompute;
+  std::optional<Offload> offload;
+  std::optional<bool> reshard;
+  bool may_offload_all = true;
+  bool saves = false;
+  Capacity capacity;
+};
+
+enum class Fit {
+  ample,  ///< with a margin for fragmentation and for the plan's own error
+  tight,
+  none,
+};
+
+struct Decision {
+  Choice choice;
+  Memory memory;
+  Fit fit = Fit::none;
+  bool saves_in_background = true;
+  Capacity needed;  ///< for tensors
+};
+
+/// The fastest choice that fits amply; failing that, the one that comes closest. It depends on
+/// nothing but its arguments.
+Decision decide(const Workload& work, const Request& request);
+
+/// For a job that does not fit: what it needs, and each change that would make it fit.
+std::string explain_refusal(const Workload& work, const Request& request);
+
+std::string flags_of(const Choice& choice, const Workload& work);
+std::string in_gibibytes(int64_t bytes);
+
+inline const std::vector<std::string> kRecomputeNames{"none", "selective", "full"};
+inline const std::vector<std::string> kOffloadNames{"none", "optimizer", "all"};
+
+}  // namespace shardwright::plan

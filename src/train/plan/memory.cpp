@@ -1,0 +1,229 @@
+// This walks through a pass as the scheduler in src/shard does, with the engine's own pool on the
+// meta device, where a buffer has a size and no memory.
+
+#include "train/plan/memory.h"
+
+#include <ATen/ATen.h>
+
+#include <ranges>
+
+#include "shard/buffer_pool.h"
+#include "train/plan/activations.h"
+
+namespace shardwright::plan {
+namespace {
+
+constexpr int64_t kWide = sizeof(float);
+constexpr int64_t kOffloadRingBytes = 256 << 20;
+/// cuBLAS has one for forward's thread and one for backward's. FP8 adds its own.
+constexpr int64_t kWorkspaceBytes = 32 << 20;
+
+/// Where a product writes its weights' gradient: see claim_gradient().
+enum class Sink { none, accumulator, staging };
+
+class Walk {
+ public:
+  Walk(const Workload& work, const Choice& choice)
+      : work_(work),
+        choice_(choice),
+        ranks_(work.shard_ranks()),
+        item_(work.compute_bytes()),
+        offloads_all_(work.offload(choice) == Offload::all),
+        units_(work.units.size()) {}
+
+  /// Fills in the kinds that depend on the moment.
+  Memory run() {
+    for (int pass = 0; pass < 2; ++pass) {  // the first leaves the pool as a step finds it
+      forward();
+      backward();
+    }
+    peak_.buffers = pool_.total_bytes();
+    return peak_;
+  }
+
+ private:
+  struct Held {
+    at::Tensor gathered;
+    std::vector<at::Tensor> staging;
+    int64_t gradients = 0;
+  };
+
+  void forward() {
+    for (auto stage = work_.forward.begin(); stage != work_.forward.end(); ++stage) {
+      if (stage->kind == Stage::Kind::compute) {
+        now_.activations += activations_of(work_.blocks[stage->index], work_, choice_).kept;
+      } else if (stage->kind == Stage::Kind::enter) {
+        gather_ahead(stage, work_.forward.end(), 1);
+      } else if (work_.gathers_twice(stage->index, choice_)) {
+        pool_.give_back(units_[stage->index].gathered);
+      }
+    }
+  }
+
+  void backward() {
+    for (auto stage = work_.forward.rbegin(); stage != work_.forward.rend(); ++stage) {
+      if (stage->kind == Stage::Kind::compute) {
+        backward_of(work_.blocks[stage->index]);
+      } else if (stage->kind == Stage::Kind::leave) {
+        // A layer that is run again holds both of its halves while the next is gathered.
+        const bool reruns = choice_.recompute == Recompute::full &&
+                            work_.units[stage->index].path.ends_with(".mlp");
+        gather_ahead(stage, work_.forward.rend(), reruns ? 2 : 1);
+      } else {
+        if (choice_.reshard) pool_.give_back(units_[stage->index].gathered);
+        reduce(stage->index);
+      }
+    }
+    finish_reduction();
+  }
+
+  template <typename Iterator>
+  void gather_ahead(Iterator stage, Iterator end, int ahead) {
+    for (const Stage::Kind kind = stage->kind; stage != end && ahead >= 0; --ahead) {
+      gather(stage->index);
+      stage = std::ranges::find(std::next(stage), end, kind, &Stage::kind);
+    }
+  }
+
+  void gather(size_t index) {
+    if (units_[index].gathered.defined()) return;
+    const UnitSize& unit = work_.units[index];
+    const bool casts = item_ != work_.state_bytes();
+    int64_t elements = (unit.shard() + unit.packed_shard) * ranks_;
+    if (ranks_ == 1 && !offloads_all_) elements = casts ? unit.trained_shard : 0;
+    const int64_t masters = offloads_all_ && casts ? unit.trained_shard * work_.state_bytes() : 0;
+    units_[index].gathered =
+        pool_.take(elements * item_ + 2 * work_.packing_bytes(unit) * ranks_ + masters);
+  }
+
+  Sink sink() const {
+    if (ranks_ == 1) return offloads_all_ ? Sink::none : Sink::accumulator;
+    return !work_.exchanges_gradients() && item_ < work_.state_bytes() ? Sink::staging : Sink::none;
+  }
+
+  void backward_of(const Block& block) {
+    const Activations activations = activations_of(block, work_, choice_);
+    const bool shares_gradient = block.kind == Block::Kind::embedding && work_.config.tied_head;
+    if (!shares_gradient) add_gradients(block);
+
+    Memory moment = now_;
+    moment.activations += activations.passing;
+    if (shares_gradient && sink() == Sink::none)
+      moment.full_gradients += block.first.trained * item_;
+    if (block.kind == Block::Kind::head) add_head(block, moment);
+    note(moment);
+    now_.activations -= activations.kept;
+  }
+
+  void note(const Memory& moment) {
+    if (moment.peak() > peak_.peak()) peak_ = moment;
+  }
+
+  void add_gradients(const Block& block) {
+    Held& held = units_[block.unit];
+    for (const Product* product : {&block.second, &block.first}) {
+      if (sink() == Sink::staging) held.staging.push_back(pool_.take(product->trained * kWide));
+      if (sink() != Sink::none) continue;
+      held.gradients += product->trained * item_;
+      now_.full_gradients += product->trained * item_;
+    }
+  }
+
+  /// With no sink, forward sums several chunks' gradients in fp32, and backward casts that sum.
+  void add_head(const Block& head, Memory& moment) const {
+    const int64_t tokens = work_.tokens(choice_);
+    const int64_t vocabulary = work_.config.vocab_size;
+    const int64_t rows = std::min(tokens, ops::head_chunk_rows(tokens, vocabulary, work_.on_cpu));
+    const int64_t widened = work_.on_cpu && item_ < kWide ? kWide : 0;
+    moment.logits = rows * vocabulary * (item_ + widened);
+    if (sink() != Sink::none || rows == tokens || item_ == kWide) return;
+    const int64_t cast = head.first.trained * item_;
+    moment.full_gradients += head.first.trained * kWide - (moment.logits > cast ? cast : 0);
+    if (moment.logits <= cast) moment.logits = 0;
+  }
+
+  void reduce(size_t index) {
+    const UnitSize& unit = work_.units[index];
+    if (unit.trained_shard == 0) return;
+    finish_reduction();
+    reducing_ = &units_[index];
+    const int64_t total = offloads_all_ ? unit.trained_shard * work_.state_bytes() : 0;
+    reducing_->staging.push_back(pool_.take(staging_bytes(unit) + total));
+    Memory moment = now_;
+    moment.full_gradients += widened_bytes(unit);
+    note(moment);
+  }
+
+  /// To add tensors of two dtypes, ATen's CPU kernels first copy the narrow ones into fp32.
+  int64_t widened_bytes(const UnitSize& unit) const {
+    if (!work_.on_cpu || ranks_ == 1 || !work_.exchanges_gradients()) return 0;
+    return unit.slots * kWide * (work_.state_bytes() < kWide ? 2 : item_ < kWide ? 1 : 0);
+  }
+
+  int64_t staging_bytes(const UnitSize& unit) const {
+    if (ranks_ == 1) return 0;
+    const int64_t state = work_.state_bytes();
+    if (work_.exchanges_gradients()) {
+      const int64_t wide_sum = state < kWide ? unit.slots * kWide : 0;
+      return (ranks_ - 1) * (unit.slots + unit.packed_slots) * item_ + wide_sum;
+    }
+    const bool lies_ready = item_ == state || sink() == Sink::staging;
+    const int64_t copied = lies_ready ? unit.padded_trained_shard : unit.trained_shard;
+    return (unit.slots + copied * ranks_) * state;
+  }
+
+  void finish_reduction() {
+    Held* held = std::exchange(reducing_, nullptr);
+    if (held == nullptr) return;
+    for (at::Tensor& buffer : std::exchange(held->staging, {})) pool_.give_back(buffer);
+    now_.full_gradients -= std::exchange(held->gradients, 0);
+  }
+
+  const Workload& work_;
+  const Choice& choice_;
+  int64_t ranks_;
+  int64_t item_;
+  bool offloads_all_;
+  BufferPool pool_{at::kMeta};
+  std::vector<Held> units_;
+  Held* reducing_ = nullptr;
+  Memory now_;
+  Memory peak_;
+};
+
+State state_of(const Workload& work) {
+  State state;
+  for (const UnitSize& unit : work.units) {
+    state.weights += work.stored_bytes(unit);
+    state.gradients += unit.trained_shard * work.state_bytes();
+  }
+  state.moments = 2 * state.gradients;
+  return state;
+}
+
+}  // namespace
+
+Memory memory_of(const Workload& work, const Choice& choice) {
+  Memory memory = Walk(work, choice).run();
+  const State state = state_of(work);
+  const Offload offload = work.offload(choice);
+  if (offload == Offload::all) {
+    memory.offloaded = state;
+  } else {
+    memory.on_device = state;
+    if (offload == Offload::optimizer)
+      std::swap(memory.on_device.moments, memory.offloaded.moments);
+  }
+  if (offload != Offload::none) memory.buffers += kOffloadRingBytes;
+  if (!work.on_cpu) memory.buffers += (work.options.fp8 ? 3 : 2) * kWorkspaceBytes;
+
+  // A checkpoint has the trained weights, as large as their gradients. Replicas share the writing.
+  const auto saved = [&](const State& part) {
+    return (part.gradients + part.moments) / work.replicas;
+  };
+  memory.background_save = saved(state);
+  memory.blocking_save = work.on_cpu ? 0 : saved(memory.on_device);
+  return memory;
+}
+
+}  // namespace shardwright::plan

@@ -1,0 +1,106 @@
+#pragma once
+
+#include "model/decoder.h"
+
+/// What a job will need, worked out from sizes alone. All figures are those of rank 0, which has
+/// the largest shards and the most sequences.
+namespace shardwright::plan {
+
+enum class Offload { none, optimizer, all };
+
+/// The settings that trade speed for memory. They change a result only by rounding.
+struct Choice {
+  int64_t micro_batch = 1;
+  Recompute recompute = Recompute::none;
+  Offload offload = Offload::none;
+  bool reshard = true;
+};
+
+/// All else that bears on memory and traffic.
+struct Setup {
+  DecoderConfig config;
+  DecoderOptions options;  ///< what a Choice covers is not read from here
+  bool on_cpu = true;
+  bool on_gloo = true;
+  int64_t ranks = 1;
+  int64_t replicas = 1;
+  int64_t context = 1;
+  int64_t seq_len = 1;
+  int64_t global_batch = 1;
+};
+
+/// Counts of elements. A shard's include its padding.
+struct UnitSize {
+  std::string path;
+  int64_t frozen_shard = 0;
+  int64_t trained_shard = 0;
+  int64_t packed_shard = 0;  ///< of both kinds: what shares a message
+  int64_t slots = 0;         ///< the flat gradient, with the gaps that align its parts
+  int64_t packed_slots = 0;
+  int64_t padded_trained_shard = 0;  ///< of the weights whose rows the ranks don't divide
+  bool is_last_called = false;       ///< so backward starts with it
+
+  int64_t shard() const { return frozen_shard + trained_shard; }
+  bool is_part_of_a_layer() const { return path.ends_with(".mlp") || path.ends_with(".self_attn"); }
+};
+
+/// Linear layers that run as one. A table counts as one too.
+struct Product {
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+  int64_t adapters = 0;
+  int64_t trained = 0;    ///< elements of full gradients
+  bool has_gaps = false;  ///< padding parts its gathered weights
+};
+
+/// A stretch of the model whose weights are all in one unit.
+struct Block {
+  enum class Kind { embedding, attention, mlp, head };
+
+  Kind kind;
+  size_t unit = 0;
+  Product first;  ///< the only one of the embedding and of the head
+  Product second;
+};
+
+/// One event of a forward pass. `index` is a unit's, or for `compute` a block's.
+struct Stage {
+  enum class Kind { enter, compute, leave };
+
+  Kind kind;
+  size_t index;
+};
+
+/// A model cut into units and blocks, on a mesh.
+struct Workload : Setup {
+  explicit Workload(Setup setup);
+
+  int64_t shard_ranks() const { return ranks / replicas; }
+  /// The context ranks that divide the heads among them, and not the tokens.
+  int64_t team_size() const;
+  int64_t sequences() const;
+  int64_t passes(const Choice& choice) const;
+  /// In the largest pass.
+  int64_t tokens(const Choice& choice) const;
+
+  /// On the CPU, offload moves nothing.
+  Offload offload(const Choice& choice) const { return on_cpu ? Offload::none : choice.offload; }
+  /// Whether the unit is freed after forward, and gathered again for backward.
+  bool gathers_twice(size_t unit, const Choice& choice) const;
+
+  int64_t compute_bytes() const;
+  int64_t state_bytes() const;
+  bool exchanges_gradients() const;
+  /// Of the unit's shards, in the dtypes in which they are kept.
+  int64_t stored_bytes(const UnitSize& unit) const;
+  /// What a gather's shared message is padded by.
+  int64_t packing_bytes(const UnitSize& unit) const;
+
+  std::vector<UnitSize> units;  ///< the root is the first
+  std::vector<Block> blocks;
+  std::vector<Stage> forward;
+  int64_t parameters = 0;
+  int64_t trained_parameters = 0;
+};
+
+}  // namespace shardwright::plan

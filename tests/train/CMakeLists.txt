@@ -1,0 +1,1 @@
+shardwright_test(plan USES train SOURCES plan_test.cpp)

@@ -1,0 +1,297 @@
+// The plan is checked against the engine itself: an allocator counts its tensors, and a fake group
+// counts what it sends.
+
+#include <ATen/ATen.h>
+#include <c10/core/CPUAllocator.h>
+#include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+
+#include "comm/fake.h"
+#include "model/weights.h"
+#include "support/temp_dir.h"
+#include "train/model_setup.h"
+#include "train/plan/choice.h"
+#include "train/plan/traffic.h"
+
+namespace shardwright::plan {
+namespace {
+
+using ::testing::HasSubstr;
+
+constexpr int64_t kGibibyte = int64_t{1} << 30;
+
+class CountingAllocator final : public c10::Allocator {
+ public:
+  CountingAllocator() { c10::SetCPUAllocator(this, 1); }
+  ~CountingAllocator() override { c10::SetCPUAllocator(c10::GetDefaultCPUAllocator(), 1); }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    auto* held = new Held{c10::GetDefaultCPUAllocator()->allocate(bytes), bytes};
+    peak = std::max(peak, live += static_cast<int64_t>(bytes));
+    return {held->memory.get(), held, &release, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  static inline std::atomic<int64_t> live = 0;
+  int64_t peak = 0;
+
+ private:
+  struct Held {
+    c10::DataPtr memory;
+    size_t bytes;
+  };
+
+  static void release(void* context) {
+    const std::unique_ptr<Held> held(static_cast<Held*>(context));
+    live -= static_cast<int64_t>(held->bytes);
+  }
+};
+
+DecoderConfig config_of(const nlohmann::json& changes) {
+  nlohmann::json config{{"model_type", "llama"},      {"hidden_size", 64},
+                        {"intermediate_size", 192},   {"num_hidden_layers", 4},
+                        {"num_attention_heads", 4},   {"num_key_value_heads", 2},
+                        {"vocab_size", 512},          {"max_position_embeddings", 4096},
+                        {"tie_word_embeddings", true}};
+  config.update(changes);
+  return DecoderConfig::parse(config.dump());
+}
+
+Batch batch_of(const Workload& work, const Choice& choice, const DeviceMesh& mesh) {
+  const ops::ContextSplit split(mesh.group({kContextDim}),
+                                std::vector(choice.micro_batch, work.seq_len),
+                                {work.config.heads, work.config.kv_heads}, at::kCPU);
+  const at::Tensor order = at::arange(std::ssize(split.own_tokens()), at::kLong);
+  const at::Tensor tokens = order % work.config.vocab_size;
+  return {split, tokens, order,
+          order, tokens, work.options.lora.dropout > 0 ? order : at::Tensor()};
+}
+
+struct Counted {
+  int64_t peak = 0;
+  int64_t sent = 0;  ///< in the second step
+};
+
+Counted run_two_steps(const Workload& work, const Choice& choice) {
+  const World world = fake_world(static_cast<int>(work.ranks), at::kCPU, work.on_gloo);
+  const DeviceMesh mesh(world, {{kReplicaDim, static_cast<int>(work.replicas)},
+                                {kShardDim},
+                                {kContextDim, static_cast<int>(work.context)}});
+  DecoderOptions options = work.options;
+  options.recompute = choice.recompute;
+  options.sharding.reshard_after_forward = choice.reshard;
+  options.sharding.gradient_scale = 1;
+
+  CountingAllocator allocator;
+  const int64_t before = CountingAllocator::live;
+  Engine engine(mesh);
+  Decoder decoder(work.config, options, engine);
+  for (const WeightSet set : {WeightSet::base, WeightSet::adapter})
+    initialize_weights(decoder, set, 0);
+  AdamW optimizer(engine, AdamWSettings{});
+  int64_t sent_before = 0;
+  for (int step = 0; step < 2; ++step) {
+    sent_before = fake_traffic(world).device_bytes;
+    for (int64_t left = work.passes(choice) - 1; left >= 0; --left) {
+      engine.set_backward_settings(
+          {.sync_replicas = left == 0, .reshard_after_backward = left == 0 || choice.reshard});
+      decoder.loss(batch_of(work, choice, mesh), 1e-3).loss.backward();
+    }
+    EXPECT_TRUE(std::isfinite(optimizer.step(1).item<float>()));
+    engine.zero_grad();
+  }
+  return {allocator.peak - before, fake_traffic(world).device_bytes - sent_before};
+}
+
+struct Case {
+  std::string name;
+  std::function<void(Setup&, Choice&)> change;
+};
+
+void use_bf16(Setup& setup) {
+  setup.options.sharding.compute_dtype = at::kBFloat16;
+}
+
+void shard_like_nccl(Setup& setup, int64_t ranks) {
+  setup.ranks = setup.global_batch = ranks;
+  setup.on_gloo = false;
+}
+
+// A case is one of few tokens, where weights and buffers count, or of many.
+const std::vector<Case> kCases{
+    {"Plain", [](Setup&, Choice&) {}},
+    {"Bf16", [](Setup& s, Choice&) { use_bf16(s); }},
+    {"Bf16State", [](Setup& s, Choice&) { use_bf16(s), s.options.state_dtype = at::kBFloat16; }},
+    {"Exchange", [](Setup& s, Choice&) { s.ranks = s.global_batch = 4; }},
+    {"ExchangeOfBf16State",
+     [](Setup& s, Choice&) {
+       use_bf16(s), s.options.state_dtype = at::kBFloat16, s.ranks = 2, s.global_batch = 4;
+     }},
+    {"Sum", [](Setup& s, Choice&) { shard_like_nccl(s, 4); }},
+    {"SumOfBf16", [](Setup& s, Choice&) { use_bf16(s), shard_like_nccl(s, 8); }},
+    {"UnevenRows", [](Setup& s, Choice&) { use_bf16(s), shard_like_nccl(s, 7); }},
+    {"MoreRanksThanRows", [](Setup& s, Choice&) { shard_like_nccl(s, 128); }},
+    {"Replicas",
+     [](Setup& s, Choice&) { shard_like_nccl(s, 8), s.replicas = 2, s.global_batch = 24; }},
+    {"KeptGathered",
+     [](Setup& s, Choice& c) { shard_like_nccl(s, 4), s.global_batch = 12, c.reshard = false; }},
+    {"FineUnits",
+     [](Setup& s, Choice&) {
+       s.config = config_of({{"tie_word_embeddings", false}});
+       s.options.wrap_policy = {{"Attention", "MLP", "Embedding", "Head"}};
+       shard_like_nccl(s, 4);
+     }},
+    {"NestedUnits",
+     [](Setup& s, Choice&) {
+       shard_like_nccl(s, 4), s.options.wrap_policy = {{"DecoderLayer", "MLP"}};
+     }},
+    {"RerunUnits",
+     [](Setup& s, Choice& c) {
+       shard_like_nccl(s, 4), s.options.wrap_policy = {{"Attention", "MLP"}},
+                              c.recompute = Recompute::full;
+     }},
+    {"ShardedLora", [](Setup& s, Choice&) { shard_like_nccl(s, 4), s.options.lora.rank = 4; }},
+    {"ManyTokens", [](Setup& s, Choice&) { s.seq_len = 256; }},
+    {"Selective", [](Setup& s, Choice& c) { s.seq_len = 256, c.recompute = Recompute::selective; }},
+    {"Full",
+     [](Setup& s, Choice& c) {
+       s.seq_len = 256, c.micro_batch = s.global_batch = 4, c.recompute = Recompute::full;
+     }},
+    {"NormedHeads",
+     [](Setup& s, Choice&) {
+       s.seq_len = 256, s.config = config_of({{"model_type", "qwen3"}, {"head_dim", 32}});
+     }},
+    {"Fp8", [](Setup& s, Choice&) { s.seq_len = 128, use_bf16(s), s.options.fp8 = true; }},
+    {"Lora",
+     [](Setup& s, Choice&) {
+       s.seq_len = 256, s.options.lora = {.rank = 4, .targets = {"q_proj", "v_proj"}};
+     }},
+    {"LoraDropout",
+     [](Setup& s, Choice&) { s.seq_len = 256, s.options.lora = {.rank = 4, .dropout = 0.1}; }},
+    {"HeadsSplit", [](Setup& s, Choice&) { s.seq_len = 512, s.ranks = s.context = 2; }},
+    {"TokensSplit",
+     [](Setup& s, Choice& c) {
+       s.seq_len = 1024, s.ranks = s.context = 4, c.recompute = Recompute::full;
+     }},
+};
+
+class PlanMatchesTheEngine : public ::testing::TestWithParam<Case> {};
+
+TEST_P(PlanMatchesTheEngine, InMemoryAndTraffic) {
+  plan::Setup setup{.config = config_of(nlohmann::json::object()), .seq_len = 4};
+  Choice choice;
+  GetParam().change(setup, choice);
+  const Workload work(setup);
+  const Counted counted = run_two_steps(work, choice);
+  const auto ratio = [](int64_t a, int64_t b) {
+    return static_cast<double>(a) / static_cast<double>(b);
+  };
+  EXPECT_NEAR(ratio(memory_of(work, choice).peak(), counted.peak), 1, 0.1);
+  EXPECT_NEAR(ratio(traffic_of(work, choice).sent() + 1, counted.sent + 1), 1, 0.005);
+}
+
+INSTANTIATE_TEST_SUITE_P(Settings, PlanMatchesTheEngine, ::testing::ValuesIn(kCases),
+                         [](const auto& info) { return info.param.name; });
+
+/// Qwen2.5-1.5B on one GPU: 23 GiB of fp32 state, and 2 GiB of activations for each sequence.
+Workload on_one_gpu() {
+  plan::Setup setup{.config = config_of({{"model_type", "qwen2"},
+                                         {"hidden_size", 1536},
+                                         {"intermediate_size", 8960},
+                                         {"num_hidden_layers", 28},
+                                         {"num_attention_heads", 12},
+                                         {"vocab_size", 151936}}),
+                    .on_cpu = false,
+                    .on_gloo = false,
+                    .seq_len = 1024,
+                    .global_batch = 16};
+  use_bf16(setup);
+  return Workload(setup);
+}
+
+Request with_gibibytes(int64_t gpu, int64_t host = 128) {
+  return {.saves = true, .capacity = {gpu * kGibibyte, host * kGibibyte}};
+}
+
+TEST(Auto, GivesUpSpeedOnlyAsMemoryShrinksAndOffloadsLast) {
+  const Workload work = on_one_gpu();
+  EXPECT_EQ(work.parameters, 1'543'714'304);
+  EXPECT_EQ(flags_of(decide(work, with_gibibytes(140)).choice, work),
+            "--micro-batch 16 --recompute none --offload none --no-reshard-after-forward");
+  const Choice leanest{.micro_batch = 1, .recompute = Recompute::full};
+  std::set<Offload> seen;
+  for (int64_t gibibytes = 80; gibibytes >= 8; gibibytes -= 3) {
+    Request request = with_gibibytes(gibibytes);
+    const Decision decision = decide(work, request);
+    EXPECT_EQ(decision.fit, Fit::ample);
+    EXPECT_LT(decision.memory.peak(), request.capacity.gpu * 92 / 100);
+    seen.insert(decision.choice.offload);
+    request.micro_batch = leanest.micro_batch;
+    request.recompute = leanest.recompute;
+    request.offload = leanest.offload;
+    EXPECT_EQ(decision.choice.offload == Offload::none, decide(work, request).fit == Fit::ample);
+  }
+  EXPECT_EQ(seen.size(), 3);
+}
+
+TEST(Auto, OffloadMovesStateToTheHost) {
+  const Workload work = on_one_gpu();
+  EXPECT_EQ(memory_of(work, {.offload = Offload::optimizer}).offloaded.total(),
+            8 * work.parameters);
+  const Memory all = memory_of(work, {.offload = Offload::all});
+  EXPECT_EQ(all.offloaded.total(), 16 * work.parameters);
+  EXPECT_EQ(all.on_device.total(), 0);
+}
+
+TEST(Auto, KeepsWhatTheUserFixedAndNamesWhatWouldFit) {
+  const Workload work = on_one_gpu();
+  Request request = with_gibibytes(40);
+  request.micro_batch = 16;
+  EXPECT_EQ(decide(work, request).choice.micro_batch, 16);
+  request.recompute = Recompute::none;
+  request.offload = Offload::none;
+  EXPECT_EQ(decide(work, request).fit, Fit::none);
+  EXPECT_THAT(explain_refusal(work, request),
+              HasSubstr("fit with:\n  " + flags_of(decide(work, with_gibibytes(40)).choice, work)));
+
+  request = with_gibibytes(12);
+  request.may_offload_all = false;
+  EXPECT_EQ(decide(work, request).fit, Fit::none);
+  EXPECT_THAT(explain_refusal(work, request), HasSubstr("--state-dtype bf16"));
+  EXPECT_THAT(explain_refusal(work, request), HasSubstr("2 ranks"));
+}
+
+TEST(Auto, WaitsForSavesWhereASnapshotHasNoRoom) {
+  plan::Setup setup = on_one_gpu();
+  setup.on_cpu = true;
+  const Workload work(setup);
+  EXPECT_TRUE(decide(work, with_gibibytes(0, 64)).saves_in_background);
+  EXPECT_FALSE(decide(work, with_gibibytes(0, 44)).saves_in_background);
+  EXPECT_EQ(decide(work, with_gibibytes(0, 640)).choice.micro_batch, 2);  // 2048 tokens
+}
+
+TEST(HostMemory, IsTheLeastLimitOfTheMachineAndOfEachEnclosingGroup) {
+  const testing::TempDir root;
+  const auto write = [&](const std::string& name, const std::string& text) {
+    std::filesystem::create_directories((root.path() / name).parent_path());
+    std::ofstream(root.path() / name) << text;
+  };
+  write("proc/meminfo", "MemTotal:  1000 kB\nMemFree:  10 kB\nMemAvailable:  500 kB\n");
+  EXPECT_EQ(host_memory(root.path()).total, 1000 * 1024);
+  EXPECT_EQ(host_memory(root.path()).free, 500 * 1024);
+
+  write("proc/self/cgroup", "4:memory:/job/step\n0::/job/step\n");
+  write("sys/fs/cgroup/job/step/memory.max", "max\n");
+  write("sys/fs/cgroup/job/memory.max", "9000\n");
+  EXPECT_EQ(host_memory(root.path()).total, 9000);
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n");  // as a container sees version 1
+  EXPECT_EQ(host_memory(root.path()).total, 7000);
+}
+
+}  // namespace
+}  // namespace shardwright::plan
