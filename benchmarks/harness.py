@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 32768}
+_QWEN = _LLAMA | {"model_type": "qwen2"}
+_UNTIED = {"tie_word_embeddings": False}
 
 
 def _sizes(
@@ -26,7 +28,15 @@ def _sizes(
 CONFIGS: dict[str, dict[str, Any]] = {
     "smollm2-135m": _LLAMA | _sizes(576, 1536, 30, 9, 3, 49152),
     "small": _LLAMA | _sizes(128, 352, 24, 4, 2, 2048),
-    "qwen2.5-1.5b": _LLAMA | _sizes(1536, 8960, 28, 12, 2, 151936) | {"model_type": "qwen2"},
+    "narrow": _LLAMA | _sizes(8, 16, 8, 2, 1, 64),
+    "tiny": _LLAMA | _sizes(64, 160, 2, 4, 2, 256),
+    "wide": _LLAMA | _sizes(768, 2048, 8, 12, 4, 16384) | _UNTIED,
+    "llama-3.2-3b": _LLAMA | _sizes(3072, 8192, 28, 24, 8, 128256),
+    "llama-3.1-8b": _LLAMA | _sizes(4096, 14336, 32, 32, 8, 128256) | _UNTIED,
+    "qwen2.5-0.5b": _QWEN | _sizes(896, 4864, 24, 14, 2, 151936),
+    "qwen2.5-1.5b": _QWEN | _sizes(1536, 8960, 28, 12, 2, 151936),
+    "qwen2.5-7b": _QWEN | _sizes(3584, 18944, 28, 28, 4, 152064) | _UNTIED,
+    "qwen2.5-14b": _QWEN | _sizes(5120, 13824, 48, 40, 8, 152064) | _UNTIED,
 }
 
 
@@ -35,14 +45,17 @@ def write_config(name: str, folder: Path) -> Path:
     return folder
 
 
+def spell(flags: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in flags.items():
+        words.append(("--no-" if value is False else "--") + name.replace("_", "-"))
+        words += [] if isinstance(value, bool) else [str(value)]
+    return words
+
+
 def run(command: list[str], flags: dict[str, Any]) -> str:
     """Returns the last line of output. CPU ranks get one thread each."""
-    for name, value in flags.items():
-        command = [
-            *command,
-            "--" + name.replace("_", "-"),
-            *([] if value is True else [str(value)]),
-        ]
+    command = command + spell(flags)
     threads = {"OMP_NUM_THREADS": "1"} if flags["device"] == "cpu" else {}
     variables = os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(command, capture_output=True, text=True, env=variables)
@@ -55,9 +68,17 @@ def run_bench(flags: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(run([sys.executable, "-m", "shardwright", "bench"], flags)))
 
 
+def run_plan(flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes bench's flags. A fake rank has this machine's memory to itself."""
+    flags = {name: value for name, value in flags.items() if name != "fake_backend"}
+    if "fake_ranks" in flags:
+        flags |= {"nproc": 1, "nnodes": flags.pop("fake_ranks")}
+    return dict(json.loads(run([sys.executable, "-m", "shardwright", "plan", "--json"], flags)))
+
+
 def run_peer(flags: dict[str, Any]) -> dict[str, Any]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(flags["nproc"])]
+    torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(flags.get("nproc", 1))]
     script = str(Path(__file__).with_name("peer.py"))
     return dict(
         json.loads(run([*torchrun, script], {k: v for k, v in flags.items() if k != "nproc"}))

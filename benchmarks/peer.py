@@ -15,7 +15,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from transformers import AutoConfig, AutoModelForCausalLM
 
 WARM_UP_STEPS = 2
@@ -28,9 +28,25 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="token-id rows; also loads the model's weights")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--lr", type=float, default=1e-4)
-    for name in ("--seq-len", "--global-batch", "--steps", "--lora-rank"):
+    parser.add_argument("--offload", choices=["none", "all"], default="none")
+    parser.add_argument(
+        "--reshard-after-forward", action=argparse.BooleanOptionalAction, default=True
+    )
+    for name in ("--seq-len", "--global-batch", "--steps", "--lora-rank", "--fake-ranks"):
         parser.add_argument(name, type=int, default=0)
     return parser.parse_args()
+
+
+def join(flags: argparse.Namespace) -> None:
+    if flags.device == "cuda":
+        torch.cuda.set_device(dist.get_node_local_rank())
+    if flags.fake_ranks:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", rank=0, world_size=flags.fake_ranks, store=FakeStore())
+    else:
+        # Offloaded gradients are clipped on the host.
+        dist.init_process_group("cuda:nccl,cpu:gloo" if flags.device == "cuda" else "gloo")
 
 
 def build_model(flags: argparse.Namespace) -> torch.nn.Module:
@@ -55,19 +71,21 @@ def build_model(flags: argparse.Namespace) -> torch.nn.Module:
     options = {"mesh": init_device_mesh(flags.device, (dist.get_world_size(),))}
     if flags.device == "cuda":
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    if flags.offload == "all":
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=flags.device == "cuda")
     for block in model.model.layers:
         if flags.device == "cuda":
             block.compile()
-        fully_shard(block, **options)
+        fully_shard(block, reshard_after_forward=flags.reshard_after_forward, **options)
     fully_shard(model, **options)
     if not flags.data:
-        fill_at_random(model, flags.device)
+        fill_at_random(model, flags)
     return model
 
 
-def fill_at_random(model: torch.nn.Module, device: str) -> None:
-    model.to_empty(device=device)
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+def fill_at_random(model: torch.nn.Module, flags: argparse.Namespace) -> None:
+    model.to_empty(device="cpu" if flags.offload == "all" else flags.device)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(flags.device)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.to_local().normal_(float(parameter.ndim == 1), 0.02)
@@ -96,9 +114,7 @@ def peak_memory_bytes(device: str) -> int:
 
 def main() -> None:
     flags = parse_flags()
-    dist.init_process_group("nccl" if flags.device == "cuda" else "gloo")
-    if flags.device == "cuda":
-        torch.cuda.set_device(dist.get_node_local_rank())
+    join(flags)
     model = build_model(flags)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=flags.lr, weight_decay=0, fused=True)
@@ -115,8 +131,10 @@ def main() -> None:
         losses.append(loss.item())
         seconds.append(time.perf_counter() - started)
 
-    ranks = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, (peak_memory_bytes(flags.device), losses))
+    own = (peak_memory_bytes(flags.device), losses)
+    ranks = [own] * dist.get_world_size()
+    if not flags.fake_ranks:
+        dist.all_gather_object(ranks, own)
     if dist.get_rank() == 0:
         peaks, curves = zip(*ranks, strict=True)
         figures = {"step_s": median(seconds[WARM_UP_STEPS:]), "peak_memory_bytes": max(peaks)}

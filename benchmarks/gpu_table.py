@@ -1,0 +1,157 @@
+"""The one-GPU table: each row runs the trainer on random weights, beside its peer.
+
+FSDP2 is rerun, with and without resharding, and its faster run counts. llmq is not: its figures
+are those that it publishes for one H100. `--smoke` runs each row on the CPU, on a tiny shape, to
+check the commands; its figures mean nothing.
+"""
+
+import argparse
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from harness import run_bench, run_peer, run_plan, spell, write_config
+
+Flags = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    shared: Flags
+    """What the peer is given too."""
+    ours: Flags = field(default_factory=dict)
+    speed_goal: float = 1.0
+    memory_goal: float | None = None
+    llmq_published: float | None = None
+    """Tokens a second on one H100. Without it, the peer is FSDP2."""
+    extrapolated: bool = False
+
+
+def _in_llmq_conditions(size: str, dtype: str, published: float, **ours: Any) -> Row:
+    return Row(
+        f"qwen2.5-{size}",
+        {"global_batch": 512, "seq_len": 1024, "steps": 5},
+        {"dtype": dtype, "state_dtype": "bf16", "gpu_memory": "79GiB"} | ours,
+        llmq_published=published,
+        extrapolated=size in ("7b", "14b"),
+    )
+
+
+ROWS = {
+    "qwen-1.5b": Row(
+        "qwen2.5-1.5b",
+        {"global_batch": 16, "seq_len": 1024, "steps": 12},
+        {"gpu_memory": "45GiB"},  # less its margin, three quarters of what the peer takes
+        speed_goal=1.15,
+        memory_goal=0.75,
+    ),
+    "llama-8b": Row(
+        "llama-3.1-8b",
+        {"fake_ranks": 8, "global_batch": 8, "seq_len": 4096, "steps": 12},
+        speed_goal=1.15,
+    ),
+    "smollm2": Row(
+        "smollm2-135m",
+        {"fake_ranks": 8, "global_batch": 32, "seq_len": 1024, "steps": 32},
+        {"cuda_graphs": True},
+        speed_goal=5,
+    ),
+    "offload": Row(
+        "llama-3.2-3b",
+        {"offload": "all", "global_batch": 4, "seq_len": 2048, "steps": 7},
+        speed_goal=2.5,
+    ),
+    "llmq-0.5b": _in_llmq_conditions("0.5b", "bf16", 149_000),
+    "llmq-1.5b": _in_llmq_conditions("1.5b", "bf16", 58_800),
+    "llmq-7b": _in_llmq_conditions("7b", "bf16", 13_850),
+    "fp8-0.5b": _in_llmq_conditions("0.5b", "fp8", 164_000),
+    "fp8-1.5b": _in_llmq_conditions("1.5b", "fp8", 73_000),
+    "fp8-7b": _in_llmq_conditions("7b", "fp8", 19_200),
+    "llmq-14b": _in_llmq_conditions("14b", "bf16", 6_330, host_memory="128GiB"),
+}
+
+
+def shrunken(row: Row) -> Row:
+    shared = row.shared | {"seq_len": 32, "steps": 3}
+    shared["global_batch"] = min(shared["global_batch"], 32)
+    ours = {name: value for name, value in row.ours.items() if name != "cuda_graphs"}
+    return replace(row, model="tiny", shared=shared, ours=ours | {"micro_batch": 2})
+
+
+def extrapolate(flags: Flags) -> dict[str, Any]:
+    """A step is a fixed part and a part for each pass, so two short steps give a long one."""
+    settings = run_plan(flags)["settings"]
+    few, more = (passes * settings["micro_batch"] for passes in (2, 6))
+    short, long = (
+        run_bench(flags | settings | {"global_batch": sequences, "steps": 4})
+        for sequences in (few, more)
+    )
+    each = (long["step_s"] - short["step_s"]) / (more - few)
+    return long | {"step_s": short["step_s"] + each * (flags["global_batch"] - few)}
+
+
+def fastest_peer(flags: Flags) -> dict[str, Any]:
+    runs = [
+        run_peer(flags | {"reshard_after_forward": reshards}) | {"reshards": reshards}
+        for reshards in (True, False)
+    ]
+    return min(runs, key=lambda run: run["step_s"])
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def measure(name: str, row: Row, device: str) -> None:
+    with TemporaryDirectory() as folder:
+        flags = row.shared | {"model": write_config(row.model, Path(folder)), "device": device}
+        ours = (extrapolate if row.extrapolated else run_bench)(flags | row.ours | {"nproc": 1})
+        peer = None if row.llmq_published else fastest_peer(flags)
+
+    tokens = flags["global_batch"] * flags["seq_len"] // flags.get("fake_ranks", 1)
+    speed, memory = tokens / ours["step_s"], ours["peak_memory_bytes"]
+    label = ", extrapolated from steps of 2 and 6 passes" if row.extrapolated else ""
+    print(f"\n{name}: {row.model} {' '.join(spell(row.shared | row.ours))}")
+    print(f"  ours   {speed:9,.0f} tokens/s in {memory / 2**30:.1f} GiB{label}")
+    print(f"         with {' '.join(spell(ours['settings']))}")
+    if peer:
+        theirs = tokens / peer["step_s"]
+        gibibytes, how = (
+            peer["peak_memory_bytes"] / 2**30,
+            "with" if peer["reshards"] else "without",
+        )
+        print(f"  FSDP2  {theirs:9,.0f} tokens/s in {gibibytes:.1f} GiB, {how} resharding")
+    else:
+        theirs = row.llmq_published
+        print(f"  llmq   {theirs:9,.0f} tokens/s, as published for one H100; not rerun")
+    ratio = speed / theirs
+    print(
+        f"  speed  {ratio:9.2f}x; the goal of {row.speed_goal}x is {verdict(ratio >= row.speed_goal)}"
+    )
+    if peer and row.memory_goal:
+        share = memory / peer["peak_memory_bytes"]
+        print(
+            f"  memory {share:9.2f}; the goal of {row.memory_goal} is {verdict(share <= row.memory_goal)}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--smoke", action="store_true")
+    flags = parser.parse_args()
+    if not flags.smoke and not torch.cuda.is_available():
+        parser.error("there is no GPU: --smoke checks the commands on the CPU")
+    card = "a smoke test on the CPU" if flags.smoke else torch.cuda.get_device_name()
+    print(f"{card}, torch {torch.__version__}")
+    for name in flags.rows:
+        row = shrunken(ROWS[name]) if flags.smoke else ROWS[name]
+        measure(name, row, "cpu" if flags.smoke else "cuda")
+
+
+if __name__ == "__main__":
+    main()
