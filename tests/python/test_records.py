@@ -155,7 +155,7 @@ def test_files_in_the_way_of_the_records_are_kept_and_named(tmp_path, capsys):
 def test_the_records_go_on_when_nobody_reads_the_output(tmp_path, monkeypatch):
     reading, writing = os.pipe()
     os.close(reading)
-    with open(writing, "w") as pipe:
+    with os.fdopen(writing, "w") as pipe:
         monkeypatch.setattr("sys.stdout", pipe)
         play_a_step(tmp_path)
         monkeypatch.undo()
