@@ -1,1 +1,1 @@
-shardwright_test(comm USES comm RANKS 1 4 SOURCES mesh_test.cpp)
+shardwright_test(comm USES shard RANKS 1 4 SOURCES mesh_test.cpp sharp_test.cpp waits_test.cpp)

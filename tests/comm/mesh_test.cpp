@@ -103,25 +103,18 @@ TEST(Group, BitwiseOrHearsEveryRank) {
   EXPECT_EQ(bits.item<int64_t>(), (1 << world().size) - 1);
 }
 
+TEST(Group, MaximumHearsEveryRank) {
+  const at::Tensor values = at::tensor({world().rank, -world().rank}, at::kLong);
+  flat_mesh().host_group().maximum(values, "maximum");
+  EXPECT_TRUE(values.equal(at::tensor({world().size - 1, 0}, at::kLong)));
+}
+
 TEST(World, JoiningAgainIgnoresTheKeysOfTheEarlierAttempt) {
   if (world().size == 1) GTEST_SKIP() << "needs a store";
   world().store->set("stale", "value");
   const World again = World::join(world().device.type());
   EXPECT_FALSE(again.store->check({"stale"}));
   EXPECT_EQ(DeviceMesh(again).host_group().broadcast_object(std::to_string(again.rank)), "0");
-}
-
-TEST(Watchdog, ADeadlineNamesTheOperationAndTheRankThatNeverArrived) {
-  if (world().size == 1) GTEST_SKIP() << "needs several ranks";
-  World hasty = world();
-  hasty.timeout = std::chrono::seconds(4);
-  flat_mesh().host_group().barrier();
-  const Group group = DeviceMesh(hasty).host_group();
-  if (hasty.rank != 1) {
-    const std::string error = error_of<CommError>([&] { group.barrier("the meeting"); });
-    EXPECT_THAT(error, AllOf(HasSubstr("'the meeting'"), HasSubstr("never arrived: [1]")));
-  }
-  flat_mesh().host_group().barrier();
 }
 
 }  // namespace
