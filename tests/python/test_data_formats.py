@@ -88,6 +88,7 @@ SAVED = {
     "hinted.csv": "sep=:\n" + table(":"),
     "unicode-text.txt": table("\t").replace("\n", "\r\n").encode("utf-16"),
     "titled.csv": 'Our "best" rows, 2024,\n,\n\n' + table() + ",\n\n",
+    "titled-text.csv": "Text\n\n" + table(),
     "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
     "indexed.csv": table(",", ("", "prompt", "completion"), [{"": 1} | row for row in ROWS]),
     "rows.parquet": arrow_bytes(partial(pq.write_table, row_group_size=2)),
@@ -168,6 +169,10 @@ def test_parquets_empty_fields_do_not_reach_the_template(tmp_path):
         ({"Question": "Add\n\n1 2", "Answer": 3}, None),
         ({"prompt": "Add\n\n1 2", "response": "3"}, None),
         ({"instruction": "Add", "context": "1 2", "response": "3"}, None),
+        ({"instruction": "Add\n\n1 2", "context": "x", "output": "3"}, None),
+        ({"question": "Add\n\n1 2", "context": "x", "answer": "3"}, "ignore=context"),
+        ({"user": "x", "input": "Add\n\n1 2", "output": "3"}, "question=input"),
+        ({"prompt": "Add\n\n1 2", "completion": "3"}, "question=prompt,answer=completion"),
         ({"input": "Add\n\n1 2", "output": "3"}, None),
         ({"prompt": [user("Add\n\n1 2")], "completion": "3"}, None),
         ({"conversation": {"from": ["human", "gpt"], "value": ["Add\n\n1 2", "3"]}}, None),
@@ -191,6 +196,11 @@ def test_what_a_faulty_export_would_leave_is_counted(tmp_path, capsys):
     assert "2 with instruction and output, 1 with input and output" in printed
     assert "'instruction' is empty in 1 row(s)" in printed
     assert "b.jsonl holds no rows" in printed
+
+
+def test_a_system_prompt_beside_plain_strings_is_reported(tmp_path, capsys):
+    assert clean(tmp_path, [row | {"system": "Be brief."} for row in ROWS]) == clean(tmp_path, ROWS)
+    assert capsys.readouterr().err.count('"system" is not used') == 1
 
 
 def test_a_named_column_that_no_row_has_is_reported(tmp_path, capsys):
@@ -220,7 +230,11 @@ FAULTS = {
     "cut.jsonl": ('{"text": "a"}\n{"text": "b"\n{"text": "c"}', "line 2: not valid JSON"),
     "newline.jsonl": ('{"text": "a\nb"}', "line 1: .*ends inside a string"),
     "wrapped.json": ('{"train": [{"text": "a"}],\n"test": []}', "line 2: .*not all that the file"),
-    "headless.csv": ("\nHi,Hello\n", "line 2: no header.*'Hi,Hello'.*--columns"),
+    "headless.csv": ("\nHi,Hello\n", "line 2: 'Hi,Hello' names no columns.*--columns"),
+    "unknown.csv": ("id,type,body\n1,text,Hello\n2,text,Bye\n", "line 1: .*names no columns"),
+    "two-headers.csv": ("Text\nid,text\n1,a\n", "line 1: either this line or 'id,text'"),
+    "narrow.csv": ("id,text,tag\n1,one\ntwo,x\n", "line 2: the row has 2 cell"),
+    "user.jsonl": ('{"user": "a", "input": "b", "output": "c"}', "line 1: .*question=input"),
     "wide.csv": ('prompt,completion,\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cell"),
     "footer.csv": ("text,id\na,1\n2 rows\n", "line 3: the row has 1 cell"),
     "quote.csv": ('text,id\na,1\n"b,2\nc,3\n', "line 3: a quote is never closed"),
@@ -244,17 +258,23 @@ def test_a_fault_is_named_with_its_place(tmp_path, name):
         read(tmp_path, name, content)
 
 
-def test_a_folder_gives_its_rows_in_every_format_and_no_notes(tmp_path, capsys):
+def test_a_folder_gives_its_rows_in_one_format_and_names_the_rest(tmp_path, capsys):
     folder = tmp_path / "set"
-    write_rows(folder / "a.jsonl", ROWS[:1])
-    (folder / "b.csv").write_text(table(rows=ROWS[1:2]))
-    (folder / "test.parquet").write_bytes(arrow_bytes(pq.write_table, ROWS[2:]))
+    write_rows(folder / "a.jsonl", ROWS)
+    (folder / "a.csv").write_text(table(rows=ROWS[:2]))
+    (folder / "test.csv").write_text(table(rows=ROWS[2:]))
+    (folder / "a.csv.gz").write_bytes(gzip.compress(table().encode()))
     for name in ("README.md", "notes.txt", "dataset_info.json"):
         (folder / name).write_text("{}")
-    assert prepare_sources(tmp_path, [folder], smollm2()).tokens == clean(tmp_path, ROWS)[0]
-    printed = capsys.readouterr().err
-    assert "left out 3 file(s)" in printed
-    assert f"also {folder / 'test.parquet'}" in printed
+    expected = clean(tmp_path, ROWS)[0]
+    assert prepare_sources(tmp_path, [folder], smollm2()).tokens == expected
+    assert f"left out 6 file(s) of {folder}: README.md, a.csv, a.csv.gz" in capsys.readouterr().err
+    (folder / "a.jsonl").unlink()
+    with pytest.raises(InputError, match=r"\.csv and \.csv\.gz files, which may be the same rows"):
+        prepare_sources(tmp_path, [folder], smollm2())
+    (folder / "a.csv.gz").unlink()
+    assert prepare_sources(tmp_path, [folder], smollm2()).tokens == expected
+    assert f"also {folder / 'test.csv'}" in capsys.readouterr().err
 
 
 def test_names_and_text_in_messages_are_never_escape_codes(tmp_path, capsys):

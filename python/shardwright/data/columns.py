@@ -27,11 +27,12 @@ _KINDS: tuple[Kind, ...] = (
 )
 _QUESTIONS = ("instruction", "question", "prompt", "query", "problem", "user", "human")
 _ANSWERS = ("output", "answer", "response", "completion", "solution", "assistant")
-_BESIDE_CHATS = ("system", "system_prompt", "tools", "chat_template_kwargs")
+BESIDE_CHATS = ("system", "system_prompt", "tools", "chat_template_kwargs")
 _BESIDE_PAIRS = ("input", "context", "history")
 _KNOWN = frozenset().union(
-    *_KINDS, _QUESTIONS, _ANSWERS, _BESIDE_CHATS, _BESIDE_PAIRS, MASKS, ["labels"]
+    *_KINDS, _QUESTIONS, _ANSWERS, BESIDE_CHATS, _BESIDE_PAIRS, MASKS, ["labels"]
 )
+_IGNORE = "ignore"
 _MOST_NAMES_KEPT = 20
 
 
@@ -114,7 +115,8 @@ class Columns:
         used = {theirs.get(key) for key in kind + _beside(kind)}
         self._unseen -= set(map(normal_name, names))
         for name in names:
-            if name not in used and len(self._ignored) < _MOST_NAMES_KEPT:
+            is_meant = name in used or self._our_name(name) == _IGNORE
+            if not is_meant and len(self._ignored) < _MOST_NAMES_KEPT:
                 self._ignored[name] = None
 
 
@@ -126,7 +128,9 @@ HOW_TO_NAME_COLUMNS = (
 
 
 def _kinds_among(keys: set[str]) -> list[Kind]:
-    questions = [key for key in _QUESTIONS if key in keys] or ["input"]
+    questions = [key for key in _QUESTIONS if key in keys]
+    if set(questions) <= {"user", "human"}:  # which may as well be a name or a mark
+        questions.append("input")
     pairs = [pair for pair in product(questions, _ANSWERS) if pair not in _KINDS]
     return [kind for kind in (*_KINDS, *pairs) if keys.issuperset(kind)]
 
@@ -137,19 +141,26 @@ def _beside(kind: Kind) -> tuple[str, ...]:
     if kind == ("text",):
         return ()
     if len(kind) == 1 or kind == ("prompt", "completion"):
-        return _BESIDE_CHATS
-    return _BESIDE_CHATS + _BESIDE_PAIRS
+        return BESIDE_CHATS
+    return (*BESIDE_CHATS, "history", *details_of(kind))
+
+
+def details_of(kind: Kind) -> tuple[str, ...]:
+    """The columns that follow the question in the user's message."""
+    if kind == ("instruction", "output"):
+        return ("input",)
+    return tuple(key for key in ("input", "context") if key not in kind)
 
 
 def _parse_flag(text: str) -> dict[str, str]:
     named: dict[str, str] = {}
     for pair in filter(str.strip, text.split(",")):
         ours, _, theirs = map(normal_name, pair.partition("="))
-        if ours not in _KNOWN or not theirs or theirs in named:
+        if ours not in {*_KNOWN, _IGNORE} or not theirs or theirs in named:
             raise InputError(
                 f"--columns holds {quote(pair)}. Give ROLE=COLUMN pairs with commas between them, "
                 "each column once. A role is text, messages, prompt, completion, question, "
-                "answer, context, system, history, tools, input_ids or labels."
+                "answer, context, system, history, tools, input_ids, labels or ignore."
             )
         named[theirs] = ours
     return named

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardwright.data.columns import MASKS, Columns
+from shardwright.data.columns import BESIDE_CHATS, MASKS, Columns, details_of
 from shardwright.data.fields import Fields, field, unpacked
 from shardwright.data.messages import Message, looks_like_messages, parse_messages
 from shardwright.data.place import quote
+from shardwright.data.progress import warn
 from shardwright.errors import InputError
 
 
@@ -54,8 +55,7 @@ def parse_row(record: object, columns: Columns) -> Row:
     if _holds_messages(fields[question], fields[answer]):
         return _chat(fields, _answers(fields, answer), context=parse_messages(fields, question))
     if kind == ("prompt", "completion"):
-        prompt = _text(fields, "prompt")
-        return Text(prompt + _text(fields, "completion"), len(prompt))
+        return _prompt_and_completion(fields)
     return _question_and_answer(fields, question, answer)
 
 
@@ -109,6 +109,17 @@ def _holds_messages(question: object, answer: object) -> bool:
     )
 
 
+def _prompt_and_completion(fields: Fields) -> Text:
+    for key in BESIDE_CHATS:
+        if fields.get(key):
+            warn(
+                f'"{key}" is not used with "prompt" and "completion" strings, which have no chat '
+                "template. --columns question=prompt,answer=completion makes them a chat."
+            )
+    prompt = _text(fields, "prompt")
+    return Text(prompt + _text(fields, "completion"), len(prompt))
+
+
 def _answers(fields: Fields, key: str) -> list[Message]:
     if isinstance(fields[key], str) and not looks_like_messages(unpacked(fields[key])):
         return [{"role": "assistant", "content": fields[key]}]
@@ -116,7 +127,7 @@ def _answers(fields: Fields, key: str) -> list[Message]:
 
 
 def _question_and_answer(fields: Fields, question: str, answer: str) -> Chat:
-    parts = (_text(fields, key) for key in dict.fromkeys((question, "input", "context")))
+    parts = (_text(fields, key) for key in (question, *details_of((question, answer))))
     last = ["\n\n".join(part for part in parts if part), _text(fields, answer)]
     records = []
     for pair in [*field(fields, "history", list, []), last]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from shardwright.data import hub_data
 from shardwright.data.place import quote, unreadable
 from shardwright.data.progress import note
-from shardwright.data.readers import format_of
+from shardwright.data.readers import ending_of, format_of
 from shardwright.errors import InputError
 
 _WEIGHTED = re.compile(r"(.+):([-+]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d\d?)?)", re.S)
@@ -22,6 +22,7 @@ _NOT_DATA = re.compile(
     r"|cache-\w+\.arrow|~\$.*",
     re.IGNORECASE,
 )
+_NAMES_SHOWN = 8
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
@@ -125,21 +126,35 @@ def _files_in_folder(folder: Path, flag: str) -> list[Path]:
     # Unlike Path.rglob, this leaves out hidden files and follows links to folders.
     names = glob.glob("**/*", root_dir=folder, recursive=True)  # noqa: PTH207
     files = sorted(folder / name for name in names if not (folder / name).is_dir())
-    known = [file for file in files if _is_data(file)]
-    # Beside rows, text files are people's notes.
-    taken = [file for file in known if format_of(file) != "text"] or known
-    if not taken:
-        raise InputError(
-            f"{flag} {folder}: the folder holds no .jsonl, .json, .csv, .tsv, .parquet, .arrow, "
-            ".txt or .idx file. Name the files themselves, or give a glob."
-        )
+    taken = _of_one_format([file for file in files if _is_data(file)], f"{flag} {folder}")
     halves = {file.with_suffix(".bin") for file in taken if is_megatron(file)}
     if others := sorted(set(files) - set(taken) - halves):
-        note(f"{flag}: left out {len(others)} file(s) that may not be data, such as {others[0]}")
+        shown = ", ".join(str(file.relative_to(folder)) for file in others[:_NAMES_SHOWN])
+        more = ", ..." if len(others) > _NAMES_SHOWN else ""
+        note(f"{flag}: left out {len(others)} file(s) of {folder}: {shown}{more}")
     held_out = [file for file in taken if _HELD_OUT.search(str(file.relative_to(folder)))]
     if 0 < len(held_out) < len(taken):
         note(f"Warning: {flag} takes all of {folder}, also {held_out[0]}. A glob can choose.")
     return [file for path in taken for file in _files_at(path, flag)]
+
+
+def _of_one_format(files: list[Path], subject: str) -> list[Path]:
+    """A folder often holds the same rows in several formats, and they must not count twice."""
+    if lines := [file for file in files if file.suffix.lower() in (".jsonl", ".ndjson")]:
+        return lines
+    # Beside rows, text files are people's notes.
+    rows = [file for file in files if format_of(file) != "text"]
+    if len(endings := sorted(set(map(ending_of, rows)))) > 1:
+        raise InputError(
+            f"{subject}: the folder holds {' and '.join(endings)} files, which may be the same "
+            f"rows twice. Name those that you want, with a glob such as '*{endings[0]}' for each."
+        )
+    if not files:
+        raise InputError(
+            f"{subject}: the folder holds no .jsonl, .json, .csv, .tsv, .parquet, .arrow, .txt or "
+            ".idx file. Name the files themselves, or give a glob."
+        )
+    return rows or files
 
 
 def _is_data(file: Path) -> bool:

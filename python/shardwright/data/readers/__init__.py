@@ -27,10 +27,15 @@ _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
 
 
+def ending_of(path: Path) -> str:
+    """Such as .csv or .csv.gz."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() + suffix if suffix in _COMPRESSED else suffix
+
+
 def format_of(path: Path) -> str | None:
     """By its name. A file of no known format is read as JSON."""
-    inner = Path(path.stem) if path.suffix.lower() in _COMPRESSED else path
-    return _FORMATS.get(inner.suffix.lower())
+    return _FORMATS.get("." + ending_of(path).removeprefix(".").partition(".")[0])
 
 
 def is_read_lazily(path: Path) -> bool:
