@@ -102,8 +102,8 @@ def fastest_peer(flags: Flags) -> dict[str, Any]:
     return min(runs, key=lambda run: run["step_s"])
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
+def verdict(goal: float, is_met: bool) -> str:
+    return f"the goal of {goal} is {'met' if is_met else 'MISSED'}"
 
 
 def measure(name: str, row: Row, device: str) -> None:
@@ -129,14 +129,10 @@ def measure(name: str, row: Row, device: str) -> None:
         theirs = row.llmq_published
         print(f"  llmq   {theirs:9,.0f} tokens/s, as published for one H100; not rerun")
     ratio = speed / theirs
-    print(
-        f"  speed  {ratio:9.2f}x; the goal of {row.speed_goal}x is {verdict(ratio >= row.speed_goal)}"
-    )
+    print(f"  speed  {ratio:9.2f}x; {verdict(row.speed_goal, ratio >= row.speed_goal)}")
     if peer and row.memory_goal:
         share = memory / peer["peak_memory_bytes"]
-        print(
-            f"  memory {share:9.2f}; the goal of {row.memory_goal} is {verdict(share <= row.memory_goal)}"
-        )
+        print(f"  memory {share:9.2f}; {verdict(row.memory_goal, share <= row.memory_goal)}")
 
 
 def main() -> None:

@@ -56,10 +56,8 @@ def error_of(config: str, flags: dict[str, Any], description: str) -> float:
     ours, theirs = planned["peak_memory_bytes"], measured["peak_memory_bytes"]
     sent = measured.get("sent_bytes")
     traffic = f"{planned['sent_bytes'] / sent - 1:+9.1%}" if sent else " " * 9
-    print(
-        f"{ours / 2**20:10,.0f}{theirs / 2**20:11,.0f}{ours / theirs - 1:+8.1%}{traffic}  {description}",
-        flush=True,
-    )
+    memory = f"{ours / 2**20:10,.0f}{theirs / 2**20:11,.0f}{ours / theirs - 1:+8.1%}"
+    print(f"{memory}{traffic}  {description}", flush=True)
     return float(abs(ours / theirs - 1))
 
 

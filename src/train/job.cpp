@@ -57,6 +57,12 @@ DataJob data_from(const json& job) {
           .eval_every = job.at("eval_every")};
 }
 
+json memory_from(const json& job) {
+  json memory = job.at("memory");
+  memory["shares_gpus"] = job.at("shares_gpus");
+  return memory;
+}
+
 RunJob run_from(const json& job) {
   return {.out = path_in(job.at("out")),
           .saving = {.distrib_optim_sharding_type = checkpoint::parse_optimizer_layout(
@@ -116,7 +122,7 @@ Job Job::from_json(const json& json) {
           json.at("sharp_group"),
           json.at("profile"),
           json.at("cuda_graphs"),
-          json.at("memory")};
+          memory_from(json)};
 }
 
 }  // namespace shardwright

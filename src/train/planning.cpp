@@ -65,8 +65,11 @@ Room own_room(const json& memory, c10::Device device, int64_t ranks_on_host) {
   };
   const plan::Amount host = part("host_bytes", ranks_on_host, [] { return plan::host_memory(); });
   if (device.is_cpu()) return {{0, host.total}, {0, host.free}};
+  // Slurm may show each rank only its own GPU, so the counts alone don't tell of sharing.
+  const int64_t on_gpu =
+      memory.value("shares_gpus", false) ? ceil_div(ranks_on_host, plan::gpu_count()) : 1;
   const plan::Amount gpu =
-      part("gpu_bytes", plan::ranks_on_a_gpu(), [&] { return plan::gpu_memory(device.index()); });
+      part("gpu_bytes", on_gpu, [&] { return plan::gpu_memory(device.index()); });
   return {{gpu.total, host.total}, {gpu.free, host.free}};
 }
 
@@ -127,8 +130,8 @@ void apply(const plan::Decision& decision, Job& job) {
   // The default --seq-len fits the training rows, and rows for evaluation may be longer.
   const int64_t longest =
       std::max<int64_t>(data.settings.seq_len, job.memory.at("longest_eval_row"));
-  data.eval_micro_batch =
-      std::max<int64_t>(choice.micro_batch * data.settings.seq_len / longest, 1);
+  data.eval_micro_batch = std::max<int64_t>(
+      choice.micro_batch * job.memory.at("longest_sequence").get<int64_t>() / longest, 1);
   job.model.options.recompute = choice.recompute;
   job.model.options.sharding.reshard_after_forward = choice.reshard;
   job.model.options.sharding.offload = choice.offload == Offload::all;
@@ -180,7 +183,7 @@ Job fit_to_memory(Job job, const DeviceMesh& mesh) {
                              .ranks = mesh.size(),
                              .replicas = mesh.size(kReplicaDim),
                              .context = mesh.size(kContextDim),
-                             .seq_len = job.data.settings.seq_len,
+                             .seq_len = job.memory.at("longest_sequence"),
                              .global_batch = job.data.global_batch});
   const Room room = least_room(job.memory, mesh);
   const plan::Request request = request_from(job.memory, room.total);

@@ -70,14 +70,12 @@ def make_job(settings: Settings, model: Model, data: Data, placement: Placement)
     lr = learning_rate(settings, model)
     if settings.min_lr > lr:
         raise InputError(f"--min-lr is {settings.min_lr}, above the peak rate {lr}: lower it")
-    longest = data.evaluation.counts.longest if data.evaluation else 0
     optimizer = ("lr_schedule", "min_lr", "warmup_steps", "warmup_ratio", "weight_decay", "betas")
     return {
         "task": "train",
         **_pick(settings, "sharp", "sharp_group", "profile", "cuda_graphs"),
         "model": model.for_job(settings, placement.device),
-        "memory": memory_job(settings, saves=settings.out is not None)
-        | {"longest_eval_row": longest},
+        "memory": memory_job(settings, saves=settings.out is not None) | _lengths(settings, data),
         "optimizer": _pick(settings, *optimizer, "adam_eps", "clip", "max_bad_steps") | {"lr": lr},
         "data": _pick(settings, "global_batch", "pack", "shuffle", "seed", "steps", "eval_every")
         | {
@@ -98,6 +96,14 @@ def memory_job(settings: Settings, saves: bool) -> dict[str, Any]:
         "host_bytes": settings.stated_bytes("host_memory"),
         "may_offload_all": not settings.cuda_graphs,
         "saves": saves,
+    }
+
+
+def _lengths(settings: Settings, data: Data) -> dict[str, int]:
+    longest_row = min(data.train.counts.longest, data.seq_len)
+    return {
+        "longest_sequence": data.seq_len if settings.pack else longest_row,
+        "longest_eval_row": data.evaluation.counts.longest if data.evaluation else 0,
     }
 
 

@@ -75,6 +75,7 @@ class Counter {
   int64_t in_product(const Product& product) const {
     const int64_t weights = product.inputs * product.outputs;
     int64_t bytes = tokens_ * (product.inputs + product.outputs) * item_;
+    if (work_.on_cpu && item_ < work_.state_bytes()) bytes += bytes / item_ * kWide;  // widened
     if (product.has_gaps) bytes += weights * item_;
     if (product.adapters > 0 && lora_.dropout > 0) {
       bytes += 2 * tokens_ * product.inputs * static_cast<int64_t>(sizeof(int64_t));  // the hash

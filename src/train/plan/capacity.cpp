@@ -6,8 +6,6 @@
 #include <fstream>
 #include <limits>
 
-#include "shardwright/base/rows.h"
-
 namespace shardwright::plan {
 namespace {
 
@@ -73,10 +71,8 @@ int64_t ranks_on_this_host() {
       {count_in("LOCAL_WORLD_SIZE"), count_in("SLURM_STEP_TASKS_PER_NODE"), 1});
 }
 
-// Slurm may show each rank only its own GPU, so its counts say nothing of sharing.
-int64_t ranks_on_a_gpu() {
-  const int64_t gpus = std::max<int64_t>(at::accelerator::deviceCount(), 1);
-  return std::max<int64_t>(ceil_div(count_in("LOCAL_WORLD_SIZE"), gpus), 1);
+int64_t gpu_count() {
+  return at::accelerator::deviceCount();
 }
 
 }  // namespace shardwright::plan

@@ -20,9 +20,9 @@ struct Amount {
 /// What is free ignores the groups' own use. `root` holds proc/ and sys/.
 Amount host_memory(const std::filesystem::path& root = "/");
 Amount gpu_memory(int index);
+int64_t gpu_count();
 
-/// How many ranks the launcher started on this machine, and how many of them share a GPU.
+/// How many ranks the launcher started on this machine.
 int64_t ranks_on_this_host();
-int64_t ranks_on_a_gpu();
 
 }  // namespace shardwright::plan
