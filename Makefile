@@ -68,6 +68,8 @@ bench: build
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/host_time.py
 	$(BIN)/python benchmarks/context.py
+	$(BIN)/python benchmarks/plan.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/data.py
 	cmake --build $(BUILD) --target attention_balance && $(BUILD)/benchmarks/attention_balance
 	cmake --build $(BUILD) --target guard_benchmark && $(BIN)/python benchmarks/guards.py $(BUILD)/benchmarks/guard_benchmark
