@@ -17,5 +17,8 @@ class RunError(RuntimeError):
     """A job failed for another reason than its input. A command prints it and exits 1."""
 
 
-class Stopped(Exception):
-    """A run stopped early, with nothing lost. A command exits 75."""
+class Stopped(BaseException):
+    """A run stopped early, and the same command goes on with it. A command exits 75.
+
+    Like KeyboardInterrupt it is no Exception: a signal's handler may raise it inside any `try`.
+    """

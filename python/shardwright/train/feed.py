@@ -1,6 +1,7 @@
 """Follows the events that ranks append to a file."""
 
 import json
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -51,5 +52,8 @@ class Feed:
         try:
             if self.listener:
                 self.listener(event)
-        except OSError:  # the terminal has gone, and the run must still end properly
+        except BaseException as error:  # the run must still go on, and end properly
             self.listener = None
+            if not isinstance(error, OSError | SystemExit):  # these mean that the terminal has gone
+                with suppress(OSError):
+                    print(f"warning: no more progress is shown: {error!r}", file=sys.stderr)

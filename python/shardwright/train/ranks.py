@@ -17,7 +17,7 @@ from shardwright.train.feed import Event, Feed
 from shardwright.train.hosts import Hosts, hosts_of
 from shardwright.train.launch import Placement
 from shardwright.train.processes import STOP_SIGNALS, Processes, Seat
-from shardwright.train.verdict import Ending, Kind, Report, Verdict
+from shardwright.train.verdict import STOPPED_IDLE, Ending, Kind, Report, Verdict
 
 __all__ = ["Event", "run_ranks"]
 
@@ -49,7 +49,7 @@ def run_ranks(
                 return feed.latest
             feed.tell("info" if verdict.kind == Kind.STOPPED else "warning", verdict.notice)
             if stop.is_asked:
-                raise Stopped
+                raise Stopped(STOPPED_IDLE)
 
 
 def _with_time_left(job: dict[str, Any], started: float) -> dict[str, Any]:

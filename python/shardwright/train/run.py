@@ -38,8 +38,9 @@ def train(settings: Settings) -> None:
         recorder = Recorder(out, resolve(settings, model, data, placement, job), display)
         try:
             events = run_ranks(job, placement, recorder)
-        except Stopped:
-            raise Stopped(f"stopped and saved in {out}: the same command resumes the run") from None
+        except Stopped as stop:
+            saved = f"stopped and saved in {out}: the same command resumes the run"
+            raise Stopped(str(stop) or saved) from None
     if "plan" not in events:  # only the first machine hears of the steps
         return
     if display.steps_done == events["plan"]["total_steps"]:

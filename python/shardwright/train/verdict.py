@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from shardwright.errors import InputError, RunError, Stopped
 
+STOPPED_IDLE = "stopped while no rank was training: the same command goes on"
+
 
 class Kind(IntEnum):
     """In order of precedence. One rank's success is that of all, as it follows a barrier."""

@@ -25,6 +25,7 @@ from shardwright.errors import InputError, RunError, Stopped
 from shardwright.train.hosts import agreement, network
 from shardwright.train.hosts.news import News, Pulse
 from shardwright.train.launch import Endpoint, Placement
+from shardwright.train.verdict import STOPPED_IDLE
 
 _POLL_SECONDS = 0.1
 _LAST_CALL_SECONDS = 30  # as torchrun: how long enough hosts wait for more
@@ -217,7 +218,7 @@ class Meeting:
     def _wait_until(self, condition: Callable[[], bool]) -> bool:
         while not condition():
             if self._stop_is_asked():
-                raise Stopped
+                raise Stopped(STOPPED_IDLE)
             if time.monotonic() > self.deadline:
                 return False
             time.sleep(_POLL_SECONDS)

@@ -22,7 +22,7 @@ from shardwright.train.hosts.meeting import Meeting, Round
 from shardwright.train.hosts.news import News, Pulse
 from shardwright.train.launch import Endpoint, Placement
 from shardwright.train.processes import Seat
-from shardwright.train.verdict import Ending, Kind, Report, Verdict, decide
+from shardwright.train.verdict import STOPPED_IDLE, Ending, Kind, Report, Verdict, decide
 
 _T = TypeVar("_T")
 _PULSE_SECONDS = 0.25
@@ -38,7 +38,7 @@ def _in_background(call: Callable[[], _T]) -> Future[_T]:
     def run() -> None:
         try:
             future.set_result(call())
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
@@ -90,7 +90,7 @@ class SeveralHosts:
             if is_done and not isinstance(future.exception(), _STORE_ERRORS):
                 return future.result()
             if self._stop_is_asked():
-                raise Stopped
+                raise Stopped(STOPPED_IDLE)
             if is_done:
                 reason = str(future.exception()).partition("\n")[0]
                 raise RunError(
