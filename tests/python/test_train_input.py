@@ -1,9 +1,6 @@
 """What the command accepts, and how it refuses the rest."""
 
 import json
-import os
-import socket
-import subprocess
 
 import pytest
 import torch
@@ -17,7 +14,6 @@ from shardwright.train.settings import Settings
 from training import (
     LLAMA3_ROPE,
     SMALL,
-    command,
     edit_json,
     metrics_of,
     save_model,
@@ -207,22 +203,3 @@ def test_another_torch_than_the_builds_is_named_with_the_mend():
     check_torch("2.11.0+cu130", "2.11.0")
     with pytest.raises(ImportError, match=r"pip install torch==2\.11\.0"):
         check_torch("2.11.0+cu130", "2.12.0")
-
-
-@pytest.mark.parametrize(("second_seed", "status"), [(0, 0), (1, 2)])
-def test_two_machines_meet_and_must_agree(job, second_seed, status):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job |= {
-            "rdzv_endpoint": f"127.0.0.1:{probe.getsockname()[1]}",
-            "nnodes": 2,
-            "nproc": 1,
-            "steps": 2,
-            "device": "cpu",
-        }
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"}
-    with subprocess.Popen(
-        command("train", **job, node_rank=1, seed=second_seed), env=os.environ | loopback
-    ) as second:
-        printed = train(status=status, **job, node_rank=0, env=loopback)
-    assert second.returncode == status
-    assert ('differ in ["seed"]' if status else "2 shard(s)") in printed

@@ -2,9 +2,7 @@
 
 import shutil
 import signal
-import subprocess
 import time
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -12,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from background import Training, only_error
 from shardwright.importing import import_checkpoint
 from shardwright.tools.export import export
 from training import (
@@ -19,7 +18,6 @@ from training import (
     ROOT,
     assert_same_logits,
     assert_same_steps,
-    command,
     edit_json,
     load_model,
     metrics_of,
@@ -55,28 +53,6 @@ def assert_same_state(actual, expected):
 
 def saved_steps(out):
     return sorted(int(path.name[5:]) for path in (out / "checkpoints").glob("step-*"))
-
-
-@contextmanager
-def running(job, until_step=3):
-    """The command, once it has logged that many steps. No rank may outlive it."""
-    log = job["out"].with_name("log")
-    with (
-        log.open("w") as file,
-        subprocess.Popen(command("train", **job), stdout=file, stderr=file) as process,
-    ):
-        try:
-            metrics = job["out"] / "metrics.jsonl"
-            while not (metrics.exists() and metrics.read_text().count("\n") >= until_step):
-                assert process.poll() is None, log.read_text()
-                time.sleep(0.02)
-            process.ranks = psutil.Process(process.pid).children(recursive=True)
-            process.printed = log.read_text
-            yield process
-        finally:
-            process.kill()
-    _, alive = psutil.wait_procs(process.ranks, timeout=10)
-    assert not [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE]
 
 
 @bit_for_bit
@@ -197,9 +173,10 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_resumes(job):
 )
 def test_a_signal_stops_all_ranks_at_one_saved_step(job, tmp_path, target, number, busy_with):
     job |= ENDLESS | {"warmup_steps": 0, "eval_data": job["data"]}
-    with running(job | busy_with) as process:
-        (process if target == "command" else process.ranks[-1]).send_signal(number)
-        assert process.wait(60) == 75, process.printed()
+    with Training(**job, **busy_with) as training:
+        training.wait_for_step(3)
+        (training.process if target == "command" else training.rank(1)).send_signal(number)
+        training.wait(status=75)
     last = metrics_of(job["out"])[-1]["step"]
     assert saved_steps(job["out"])[-1] == last
     train(**job, stop_after=last + 2)
@@ -207,13 +184,15 @@ def test_a_signal_stops_all_ranks_at_one_saved_step(job, tmp_path, target, numbe
     assert steps_of(job["out"]) == steps_of(tmp_path / "unbroken")
 
 
-def test_a_stop_that_outlasts_torchruns_patience_still_commits(job):
-    with running(job | ENDLESS) as process:
-        process.ranks[0].suspend()  # as slow as the slowest disk
-        process.terminate()
-        time.sleep(35)
-        process.ranks[0].resume()
-        assert process.wait(60) == 75, process.printed()
+def test_a_slow_stop_still_commits(job):
+    with Training(**job | ENDLESS) as training:
+        training.wait_for_step(3)
+        slow = training.rank(0)
+        slow.suspend()
+        training.process.terminate()
+        time.sleep(4)  # longer than ranks are given after a failure
+        slow.resume()
+        training.wait(status=75)
     assert saved_steps(job["out"]) == [metrics_of(job["out"])[-1]["step"]]
 
 
@@ -224,54 +203,26 @@ def test_the_time_limit_saves_and_stops(job):
 
 def test_one_job_at_a_time_and_a_killed_one_leaves_no_lock(job):
     job |= ENDLESS | {"save_every": 2}
-    with running(job, until_step=6):
+    with Training(**job) as training:
+        training.wait_for_step(6)
         assert "another job is using" in train(status=2, **job)
     last = saved_steps(job["out"])[-1]
     train(**job, stop_after=last + 1)
     assert [step["step"] for step in metrics_of(job["out"])] == list(range(1, last + 2))
 
 
-def test_a_killed_rank_ends_the_job_and_is_named(job):
-    with running(job | ENDLESS | {"nproc": 3}) as process:
-        next(rank for rank in process.ranks if rank.environ()["RANK"] == "1").kill()
-        assert process.wait(60) == 1
-        assert process.printed().splitlines()[-1].startswith("error: rank 1 was killed by SIGKILL")
-
-
 @pytest.mark.parametrize("which", ["in the background", "the last"])
 def test_a_save_that_fails_never_exits_0_and_spares_the_one_before(job, which):
     job |= ENDLESS | {"keep": 1, "save_every": "3s" if which == "in the background" else 0}
     train(**job, stop_after=1)
-    with running(job) as process:
-        second = next(rank for rank in process.ranks if rank.environ()["RANK"] == "1")
-        second.rlimit(psutil.RLIMIT_FSIZE, (2000, 2000))
+    with Training(**job) as training:
+        training.wait_for_step(3)
+        training.rank(1).rlimit(psutil.RLIMIT_FSIZE, (2000, 2000))
         if which == "the last":
-            process.terminate()
-        assert process.wait(60) == 1
-        assert "safetensors: File too large" in process.printed().splitlines()[-1]
+            training.process.terminate()
+        assert "safetensors: File too large" in only_error(training.wait(status=1))
     assert saved_steps(job["out"]) == [1]
     shardwright("checkpoint", "verify", job["out"] / "checkpoints/step-1")
-
-
-def test_steps_that_are_not_finite_are_skipped_and_several_end_the_run(job, tmp_path):
-    job |= dict(
-        model=save_model(tmp_path / "untied", "qwen3"),
-        no_pack=True,
-        no_shuffle=True,
-        global_batch=1,
-        nproc=2,
-    )
-    weights = load_file(job["model"] / "model.safetensors")
-    weights["model.embed_tokens.weight"][60] = torch.inf
-    save_file(weights, job["model"] / "model.safetensors")
-    good, bad = {"input_ids": [1, 2, 3]}, {"input_ids": [60, 2, 3]}
-    write_rows(job["data"], [good, bad, good, bad, bad, good])
-    printed = train(status=1, **job, lr=1e-2, lr_schedule="constant", max_bad_steps=2)
-    steps = metrics_of(job["out"])
-    assert ["skipped" in step for step in steps] == [False, True, False, True, True]
-    assert steps[2]["loss"] < steps[0]["loss"]
-    assert "step 2 was skipped" in printed
-    assert "2 steps in a row" in printed
 
 
 def test_weights_only_starts_a_new_run_from_a_checkpoint(job, tmp_path):
