@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import InputError
-from shardwright.plain_text import plain
 from shardwright.tools.locate import open_checkpoint
 
 
@@ -60,15 +59,14 @@ def summary(description: dict[str, Any]) -> str:
         "assets": ", ".join(description["assets"]),
         **{key: json.dumps(description[key]) for key in ("model", "run", "extra")},
     }
-    shown = (f"{key:<16}{value}" for key, value in lines.items() if value not in ("", "{}"))
-    return plain("\n".join(shown))
+    return "\n".join(f"{key:<16}{value}" for key, value in lines.items() if value not in ("", "{}"))
 
 
 def tensor_table(description: dict[str, Any]) -> str:
     tensors = description["tensors"]
     width = max((len(tensor["name"]) for tensor in tensors), default=0)
     return "\n".join(
-        f"{plain(tensor['name']):<{width}}  {tensor['dtype']:<9} {tensor['shape']!s:<16} "
+        f"{tensor['name']:<{width}}  {tensor['dtype']:<9} {tensor['shape']!s:<16} "
         + ("no optimizer state" if tensor["step"] is None else f"step {tensor['step']}")
         for tensor in tensors
     )
@@ -82,7 +80,7 @@ def verify(checkpoint: Path) -> str:
             "\n  ".join([f"{reader.path} is damaged:", *problems])
             + "\nRestore these files from a copy, or use an earlier checkpoint."
         )
-    return plain(f"{reader.path} is sound: every checksum of its {_size(reader.nbytes)} matches")
+    return f"{reader.path} is sound: every checksum of its {_size(reader.nbytes)} matches"
 
 
 def _size(nbytes: int) -> str:
