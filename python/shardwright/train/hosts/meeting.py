@@ -183,7 +183,7 @@ class Meeting:
         name = f"round{number}"
         left = max(self.deadline - time.monotonic(), _POLL_SECONDS)
         last_call = min(_LAST_CALL_SECONDS, self._placement.timeout / 2)
-        return DynamicRendezvousHandler.from_backend(
+        handler: DynamicRendezvousHandler = DynamicRendezvousHandler.from_backend(
             name,
             store,
             C10dRendezvousBackend(store, name),
@@ -192,6 +192,7 @@ class Meeting:
             local_addr=address,
             timeout=RendezvousTimeout(timedelta(seconds=left), timedelta(seconds=last_call)),
         )
+        return handler
 
     def _exchange_cards(
         self, store: Store, number: int, address: str, index: int, count: int
