@@ -76,7 +76,10 @@ Group connect(const World& members, bool on_host, bool collnet,
   const Watchdog::HostWait blocked(watchdog.get(), label);
   try {
     if (nccl != nullptr) return connect_on_device(*nccl, members, collnet, watchdog);
-    return {make_gloo_backend(members), watchdog};
+    // A rank that dropped its new group at once would break it for those still connecting.
+    const Group unwatched(make_gloo_backend(members));
+    unwatched.barrier(label);
+    return {unwatched.backend(), watchdog};
   } catch (const std::exception& error) {
     blocked.fail(message_of(error));
   }

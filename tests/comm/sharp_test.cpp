@@ -159,7 +159,6 @@ TEST_F(Seam, OffAsksForNothing) {
   context_of(mesh).pool.take(64);
   EXPECT_THAT(calls, ElementsAre("connect", "connect"));
   EXPECT_THAT(lines, ElementsAre());
-  mesh.host_group().barrier();  // the others may still be connecting
 }
 
 TEST_F(Seam, OnlyTheShardGroupAsksAndItIsMadeFirstAndItsBuffersAreRegistered) {
