@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/check.h"
+#include "base/untrusted_json.h"
 
 namespace shardwright {
 
@@ -15,11 +16,13 @@ class JsonFields {
   }
 
   static JsonFields parse(const std::string& text, const std::string& where) {
+    nlohmann::json object;
     try {
-      return {nlohmann::json::parse(text), where};
-    } catch (const nlohmann::json::exception& error) {
+      object = parse_json(text, /*max_depth=*/64);
+    } catch (const std::exception& error) {
       fail<InputError>("{} is not valid JSON: {}", where, error.what());
     }
+    return {std::move(object), where};
   }
 
   bool is_present(const std::string& key) const { return object_.contains(key); }

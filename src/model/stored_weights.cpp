@@ -33,6 +33,10 @@ void StoredWeights::add_file(const Path& path, const std::string& prefix) {
 }
 
 void StoredWeights::add_indexed_files(const Path& index) {
+  if (local_file_system().open(index)->size() > 100'000'000) {
+    fail<InputError>("{} is larger than the 100,000,000 bytes we take: download it again",
+                     index.string());
+  }
   const JsonFields fields = JsonFields::parse(local_file_system().read_text(index), index.string());
   std::set<std::string> names;
   for (const auto& entry : fields.get<std::map<std::string, std::string>>("weight_map"))
