@@ -110,9 +110,8 @@ at::Tensor Decoder::attend(const Layer& layer, const ops::Recipe& x, const Input
     return ops::rotated_heads(in[0], config_.kv_heads, {in[1], in[2]},
                               {in[3], in[4], config_.norm_eps}, amax());
   };
-  std::vector<at::Tensor> sources{project(layer.qkv, x, batch).unflatten(1, {-1, config_.head_dim}),
-                                  inputs.rotary.cos, inputs.rotary.sin, layer.query_norm,
-                                  layer.key_norm};
+  std::vector<at::Tensor> sources{project(layer.qkv, x, batch), inputs.rotary.cos,
+                                  inputs.rotary.sin, layer.query_norm, layer.key_norm};
   const ops::Qkv heads = rotate(sources);
   at::Tensor mixed =
       batch.split.attention(heads.q, heads.k, heads.v, layer.window, options_.attention);

@@ -26,28 +26,42 @@ struct Request {
   bool weight_gradient = false;
 };
 
-/// Where the chunks' products for the weight add up.
-struct WeightSum {
-  at::Tensor total;
-  Write write = Write::kReplace;
-  bool is_sink = false;
-};
-
-WeightSum start_weight_sum(const at::Tensor& weight, int64_t targets, const Request& request) {
-  if (!request.weight_gradient) return {};
-  if (request.options.starts_backward) {
-    if (const std::optional<GradientSink> sink = claim_gradient({weight})) {
-      if (targets == 0 && sink->overwrite) sink->total.zero_();
-      return {sink->total, write_mode(sink->overwrite), true};
+/// The sum of the chunks' products for the weight. A single product sums in fp32 by itself, but a
+/// sum of several needs a wide buffer, even if its sink is narrow.
+class WeightSum {
+ public:
+  WeightSum(const at::Tensor& weight, int64_t targets, const HeadLossOptions& options)
+      : sink_(options.starts_backward ? claim_gradient({weight}) : std::nullopt) {
+    const bool is_single = targets <= options.chunk_rows;
+    const at::ScalarType wide = at::toOpMathType(weight.scalar_type());
+    if (sink_ && (is_single || sink_->total.scalar_type() == wide)) {
+      total_ = sink_->total;
+      write_ = write_mode(sink_->overwrite);
+    } else {
+      total_ = at::empty(weight.sizes(),
+                         weight.options().dtype(is_single ? weight.scalar_type() : wide));
     }
   }
-  if (targets == 0) return {at::zeros(weight.sizes(), weight.options())};
-  // A single product sums in fp32 by itself; only a sum of several needs a wide buffer.
-  const at::ScalarType dtype = weight.scalar_type();
-  const bool is_single = targets <= request.options.chunk_rows;
-  return {at::empty(weight.sizes(),
-                    weight.options().dtype(is_single ? dtype : at::toOpMathType(dtype)))};
-}
+
+  void add(const at::Tensor& left, const at::Tensor& right, double scale) {
+    write_product(total_, std::exchange(write_, Write::kAdd), left, right, scale);
+  }
+
+  /// Returns what is left for autograd: nothing if there is a sink.
+  at::Tensor finish() const {
+    if (write_ == Write::kReplace) total_.zero_();  // there were no targets
+    if (!sink_) return total_;
+    if (!total_.is_same(sink_->total)) {
+      sink_->overwrite ? sink_->total.copy_(total_) : sink_->total.add_(total_);
+    }
+    return {};
+  }
+
+ private:
+  std::optional<GradientSink> sink_;
+  at::Tensor total_;
+  Write write_ = Write::kReplace;
+};
 
 /// gradient * factor as `dtype`, in at most one pass. Only the CPU can see a factor of 1 for free.
 at::Tensor scaled(const at::Tensor& gradient, const at::Tensor& factor, at::ScalarType dtype) {
@@ -65,7 +79,8 @@ struct ChunkedHeadLoss : torch::autograd::Function<ChunkedHeadLoss> {
     const int64_t targets = hidden.size(0);
     at::Tensor of_hidden;
     if (request.hidden_gradient) of_hidden = at::empty(hidden.sizes(), hidden.options());
-    WeightSum of_weight = start_weight_sum(weight, targets, request);
+    std::optional<WeightSum> of_weight;
+    if (request.weight_gradient) of_weight.emplace(weight, targets, request.options);
     const at::Tensor loss = at::zeros({}, hidden.options().dtype(at::kFloat));
     const at::Tensor correct = at::zeros({}, request.labels.options());
 
@@ -82,12 +97,9 @@ struct ChunkedHeadLoss : torch::autograd::Function<ChunkedHeadLoss> {
         write_product(of_hidden.narrow(0, begin, count), Write::kReplace, logits, weight,
                       request.scale);
       }
-      if (of_weight.total.defined()) {
-        write_product(of_weight.total, std::exchange(of_weight.write, Write::kAdd), logits.t(),
-                      rows, request.scale);
-      }
+      if (of_weight) of_weight->add(logits.t(), rows, request.scale);
     }
-    context->save_for_backward({of_hidden, of_weight.is_sink ? at::Tensor() : of_weight.total});
+    context->save_for_backward({of_hidden, of_weight ? of_weight->finish() : at::Tensor()});
     context->saved_data["dtype"] = weight.scalar_type();
     context->saved_data["starts_backward"] = request.options.starts_backward;
     context->mark_non_differentiable({correct});

@@ -72,8 +72,9 @@ struct HeadNorms {
   double eps = 0;
 };
 
-/// Splits a fused projection [tokens, heads + 2 * kv_heads, head_dim], norms q and k if there are
-/// `norms`, and rotates them, pairing element i with i + head_dim / 2. q and k share a storage.
+/// Splits a fused projection [tokens, (heads + 2 * kv_heads) * head_dim] into heads as wide as the
+/// table has it, norms q and k if there are `norms`, and rotates them, pairing element i with
+/// i + head_dim / 2. q and k share a storage.
 Qkv rotated_heads(const at::Tensor& fused, int64_t kv_heads, const RotaryTable& table,
                   const HeadNorms& norms = {}, Amax amax = Amax::kSkip);
 

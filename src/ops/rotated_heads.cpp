@@ -1,10 +1,12 @@
 // From the fused projection to attention's inputs. As one autograd node, its backward writes the
-// projection's gradient whole, where a split's backward would concatenate the parts.
+// projection's gradient whole, where a split's backward would concatenate the parts. No view
+// stands between it and the product either, which would lose the gradient's amax.
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "base/check.h"
+#include "ops/amax.h"
 #include "ops/expect_tensor.h"
 #include "ops/kernels.h"
 #include "ops/ops.h"
@@ -14,6 +16,11 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+
+at::Tensor as_heads(const at::Tensor& projection, const at::Tensor& cos) {
+  const int64_t head_dim = 2 * cos.size(1);
+  return projection.unflatten(1, {projection.size(1) / head_dim, head_dim});
+}
 
 Qkv split_heads(const at::Tensor& fused, int64_t kv_heads) {
   const variable_list parts =
@@ -36,8 +43,9 @@ variable_list rotate_pair(const at::Tensor& q, const at::Tensor& k, const Rotary
 
 /// One launch each way. It copies v too, so that the projection itself can be freed.
 struct RotatedHeads : torch::autograd::Function<RotatedHeads> {
-  static variable_list forward(AutogradContext* context, const at::Tensor& fused, int64_t kv_heads,
-                               const RotaryTable& table, Amax amax) {
+  static variable_list forward(AutogradContext* context, const at::Tensor& projection,
+                               int64_t kv_heads, const RotaryTable& table, Amax amax) {
+    const at::Tensor fused = as_heads(projection, table.cos);
     context->save_for_backward({table.cos, table.sin});
     context->saved_data["amax"] = static_cast<int64_t>(amax);
     const at::Tensor rotated = kernels_for(fused).rope(split_heads(fused, kv_heads), table,
@@ -51,28 +59,28 @@ struct RotatedHeads : torch::autograd::Function<RotatedHeads> {
         kernels_for(gradients[0])
             .rope({gradients[0], gradients[1], gradients[2]}, {saved[0], saved[1]},
                   Rotation::kBackward, static_cast<Amax>(context->saved_data["amax"].toInt()));
-    return {of_fused, {}, {}, {}};
+    return {with_amax(of_fused.flatten(1), noted_amax(of_fused)), {}, {}, {}};
   }
 };
 
 /// The norms' backward reads the projection, so that is kept, and v stays in it.
 struct NormedRotatedHeads : torch::autograd::Function<NormedRotatedHeads> {
-  static variable_list forward(AutogradContext* context, const at::Tensor& fused,
+  static variable_list forward(AutogradContext* context, const at::Tensor& projection,
                                const at::Tensor& query_norm, const at::Tensor& key_norm,
                                int64_t kv_heads, const RotaryTable& table, double eps) {
-    const Kernels& kernels = kernels_for(fused);
-    const Qkv parts = split_heads(fused, kv_heads);
+    const Kernels& kernels = kernels_for(projection);
+    const Qkv parts = split_heads(as_heads(projection, table.cos), kv_heads);
     const NormResult q = kernels.add_rms_norm(parts.q, {}, query_norm, eps, Amax::kSkip);
     const NormResult k = kernels.add_rms_norm(parts.k, {}, key_norm, eps, Amax::kSkip);
     context->save_for_backward(
-        {fused, table.cos, table.sin, query_norm, key_norm, q.inverse_rms, k.inverse_rms});
+        {projection, table.cos, table.sin, query_norm, key_norm, q.inverse_rms, k.inverse_rms});
     const variable_list rotated = rotate_pair(q.normed, k.normed, table, Rotation::kForward);
     return as_outputs({rotated[0], rotated[1], parts.v});
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
-    const at::Tensor& fused = saved[0];
+    const at::Tensor fused = as_heads(saved[0], saved[1]);
     const at::Tensor of_fused = at::empty(fused.sizes(), fused.options());
     const Qkv inputs = split_heads(fused, gradients[1].size(1));
     const Qkv results = split_heads(of_fused, gradients[1].size(1));
@@ -91,23 +99,28 @@ struct NormedRotatedHeads : torch::autograd::Function<NormedRotatedHeads> {
     const at::Tensor of_query_norm = through_norm(0, inputs.q, results.q);
     const at::Tensor of_key_norm = through_norm(1, inputs.k, results.k);
     results.v.copy_(gradients[2]);
-    return {of_fused, of_query_norm, of_key_norm, {}, {}, {}};
+    return {of_fused.flatten(1), of_query_norm, of_key_norm, {}, {}, {}};
   }
 };
 
 void check_arguments(const at::Tensor& fused, int64_t kv_heads, const RotaryTable& table,
                      const HeadNorms& norms) {
-  if (fused.dim() != 3 || kv_heads < 1 || fused.size(1) <= 2 * kv_heads || fused.size(2) % 2 != 0) {
-    fail("rotated_heads: needs [tokens, heads + 2 * {}, an even head_dim], but has {}", kv_heads,
+  if (fused.dim() != 2 || table.cos.dim() != 2 || table.cos.size(1) == 0) {
+    fail("rotated_heads: the projection and the table must be matrices, but are {} and {}",
+         fused.sizes(), table.cos.sizes());
+  }
+  const int64_t head_dim = 2 * table.cos.size(1);
+  if (kv_heads < 1 || fused.size(1) % head_dim != 0 || fused.size(1) / head_dim <= 2 * kv_heads) {
+    fail("rotated_heads: needs [tokens, (heads + 2 * {}) * {}], but has {}", kv_heads, head_dim,
          fused.sizes());
   }
   for (const at::Tensor& part : {table.cos, table.sin}) {
-    expect_tensor("rotated_heads: the table", part, {fused.size(0), fused.size(2) / 2},
+    expect_tensor("rotated_heads: the table", part, {fused.size(0), head_dim / 2},
                   fused.options().dtype(at::kFloat));
   }
   if (!norms.query.defined() && !norms.key.defined()) return;
   for (const at::Tensor& weight : {norms.query, norms.key}) {
-    expect_tensor("rotated_heads: a norm's weight", weight, {fused.size(2)}, fused.options());
+    expect_tensor("rotated_heads: a norm's weight", weight, {head_dim}, fused.options());
   }
 }
 

@@ -1,5 +1,6 @@
 // What cannot be seen from outside the command. tests/python compares it with transformers.
 
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
@@ -266,6 +267,43 @@ TEST_F(DecoderMemory, NoMatrixHasAGradientOutsideItsFinalBuffer) {
   model.decoder.loss(batch, 1).loss.backward();
   constexpr int64_t kTableBytes = kHidden * 21 * 4;  // it is smaller than any product's weights
   EXPECT_LT(CountedMemory::largest, kTableBytes);
+}
+
+TEST(Decoder, Fp8FindsEachGradientsAmaxOnlyWhereItIsMade) {
+  if (!world().device.is_cpu()) GTEST_SKIP() << "it counts the calls of the CPU's reference";
+  Model model({.sharding = {.compute_dtype = at::kBFloat16},
+               .recompute = Recompute::selective,
+               .fp8 = true},
+              wide_config("llama"));
+  const at::Tensor loss = model.decoder.loss(model.batch_of({{1, 2, 3, 4}}), 1).loss;
+  static int passes = 0;
+  passes = 0;
+  const at::CallbackHandle counting = at::addThreadLocalCallback(at::RecordFunctionCallback(
+      [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+        passes += call.name() == std::string_view("aten::max") ? 1 : 0;
+        return nullptr;
+      }));
+  loss.backward();
+  at::removeCallback(counting);
+  EXPECT_EQ(passes, 2 * 4 + 1);  // each layer's two norms, SwiGLU and RoPE, and the last norm
+}
+
+TEST(HeadLoss, SumsItsChunksInFp32BeforeABf16Sink) {
+  Engine engine(flat_mesh());
+  Unit& unit = engine.add_unit("head", {{"weight", {2, 8}, at::kBFloat16}});
+  const ShardedParameter& weight = *engine.parameters().front();
+  const at::TensorOptions options = weight.full().options();
+  // Each chunk adds a half to every element. In bf16 the sum would stop at 128.
+  const auto loss = [&] {
+    return ops::head_loss(at::ones({300, 8}, options), weight.full(),
+                          at::zeros({300}, options.dtype(at::kLong)), 1,
+                          {.chunk_rows = 1, .starts_backward = true})
+        .loss;
+  };
+  for (const int expected : {150, 300}) {
+    engine.run(unit, loss).backward();
+    EXPECT_TRUE(close(weight.gradient().abs(), at::full_like(weight.shard(), expected), 0));
+  }
 }
 
 TEST(Decoder, Fp8RefusesAWidthByItsName) {

@@ -128,7 +128,7 @@ TEST_P(Kernel, RotatedHeadsOfAStridedProjectionWithAndWithoutNorms) {
     const auto fused = [&](const Tensors& in) { return heads_of(in[0], layout[1], 7, width); };
     const Function ours = [&](const Tensors& in) {
       const auto norms = in.size() > 1 ? ops::HeadNorms{in[1], in[2], kEps} : ops::HeadNorms();
-      const ops::Qkv heads = ops::rotated_heads(fused(in), 2, table, norms);
+      const ops::Qkv heads = ops::rotated_heads(fused(in).flatten(1), 2, table, norms);
       return Tensors{heads.q, heads.k, heads.v};
     };
     const Function plain = [&](const Tensors& in) {
@@ -209,11 +209,10 @@ TEST_P(Kernel, NormSwigluAndRopeFindTheAmaxOfWhatTheyWrite) {
     expect_noted(gated);
     expect_noted(gradient_of(x, {gated}));
 
-    const at::Tensor fused = x.view({37, 3, -1});
     const at::Tensor angles = random({37, width / 6}).to(at::kFloat);
     const ops::Qkv heads =
-        ops::rotated_heads(fused, 1, {angles.cos(), angles.sin()}, {}, ops::Amax::kFind);
-    expect_noted(gradient_of(fused, {heads.q, heads.k, heads.v}));
+        ops::rotated_heads(x, 1, {angles.cos(), angles.sin()}, {}, ops::Amax::kFind);
+    expect_noted(gradient_of(x, {heads.q, heads.k, heads.v}));
   }
 }
 

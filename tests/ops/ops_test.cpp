@@ -324,8 +324,7 @@ TEST_P(Operator, NoTokensGiveEveryWeightAZeroGradient) {
   const at::Tensor none = at::empty({0, 8}, GetParam());
   const at::Tensor normed = ops::add_rms_norm(none, none, weights[0], 1e-5).normed;
   const at::Tensor angles = at::empty({0, 4}, at::device(device()));
-  const ops::Qkv heads =
-      ops::rotated_heads(ops::linear(normed, {weights[1]}).view({0, 3, 8}), 1, {angles, angles});
+  const ops::Qkv heads = ops::rotated_heads(ops::linear(normed, {weights[1]}), 1, {angles, angles});
   const at::Tensor mixed = ops::attention(heads.q, heads.k, heads.v, {{}, device()}, 0);
   const ops::HeadLoss head = ops::head_loss(ops::swiglu(mixed.flatten(1)), weights[2],
                                             at::empty({0}, GetParam().dtype(at::kLong)), 1);
@@ -444,10 +443,12 @@ TEST(Operators, RefuseArgumentsThatAKernelWouldMisread) {
       {"the residual must be Float [3, 8]", [&] { ops::add_rms_norm(x, x[0], x[0], 0); }},
       {"the table must be Float [3, 4] on cpu, but is BFloat16",
        [&] {
-         ops::rotated_heads(heads, 1, {table, table});
+         ops::rotated_heads(heads.flatten(1), 1, {table, table});
        }},
-      {"heads + 2 * 2, an even head_dim], but has [3, 4, 8]",
-       [&] { ops::rotated_heads(heads, 2, {}); }},
+      {"(heads + 2 * 2) * 8], but has [3, 32]",
+       [&] {
+         ops::rotated_heads(heads.flatten(1), 2, {table, table});
+       }},
       {"in FP8, x must be BFloat16", [&] { ops::linear(x, {x}, {}, {.fp8 = true}); }},
       {"multiples of 16, but are 4 in and 3 out",
        [&] { ops::linear(table, {table}, {}, {.fp8 = true}); }},
