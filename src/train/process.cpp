@@ -35,9 +35,9 @@ struct ReusingAllocator final : c10::Allocator {
     size_t room = bytes + c10::gAlignment;
     void** block = static_cast<void**>(std::malloc(room + sizeof(void*)));
     TORCH_CHECK_WITH(OutOfMemoryError, block != nullptr, "the host refused ", bytes, " bytes");
-    void* data = block + 1;
+    void* data = static_cast<void*>(block + 1);
     std::align(c10::gAlignment, bytes, data, room);
-    static_cast<void**>(data)[-1] = block;
+    static_cast<void**>(data)[-1] = static_cast<void*>(block);
     return {data, data, &release, c10::kCPU};
   }
 
