@@ -21,11 +21,11 @@ Stream Stream::current(c10::Device device) {
   return stream;
 }
 
-Stream Stream::side(c10::Device device) {
+Stream Stream::from_pool(c10::Device device, bool is_urgent) {
   Stream stream;
   if (!device.is_cpu()) {
     const c10::impl::VirtualGuardImpl backend(device.type());
-    stream.stream_ = backend.getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+    stream.stream_ = backend.getStreamFromGlobalPool(device, is_urgent);
   }
   return stream;
 }

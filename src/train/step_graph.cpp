@@ -32,7 +32,7 @@ void copy_inputs(const Batch& from, const Batch& to) {
 StepGraph::StepGraph(Group all_ranks, c10::Device device, Work work)
     : all_ranks_(std::move(all_ranks)),
       device_(device),
-      stream_(Stream::side(device)),
+      stream_(Stream::ordinary(device)),
       work_(std::move(work)) {}
 
 bool StepGraph::repeats_everywhere(const Passes& passes) {
@@ -51,12 +51,16 @@ void StepGraph::run(const Passes& passes, const at::Tensor& totals) {
     if (repeats_ >= kStepsBeforeRecording) {
       replay(passes, totals);
     } else {
-      if (graph_) stream_.record().synchronize();  // its last replay may still use its memory
-      graph_ = nullptr;
+      forget();
       work_(passes, totals);
     }
   }
   caller.wait(stream_);
+}
+
+void StepGraph::forget() {
+  if (graph_) stream_.record().synchronize();  // its last replay may still be running
+  graph_ = nullptr;
 }
 
 void StepGraph::replay(const Passes& passes, const at::Tensor& totals) {

@@ -24,6 +24,8 @@ class StepGraph {
   StepGraph(Group all_ranks, c10::Device device, Work work);
 
   void run(const Passes& passes, const at::Tensor& totals);
+  /// Frees the graph's memory, which nothing else can use. The next step records it again.
+  void forget();
 
  private:
   bool repeats_everywhere(const Passes& passes);

@@ -32,7 +32,9 @@ class Stream {
  public:
   static Stream current(c10::Device device);
   /// A high-priority stream for work that should overlap with compute.
-  static Stream side(c10::Device device);
+  static Stream side(c10::Device device) { return from_pool(device, /*is_urgent=*/true); }
+  /// One for compute that cannot run on the default stream.
+  static Stream ordinary(c10::Device device) { return from_pool(device, /*is_urgent=*/false); }
 
   /// Whether work runs after the call that queued it has returned.
   bool is_asynchronous() const { return stream_.has_value(); }
@@ -47,6 +49,8 @@ class Stream {
   [[nodiscard]] c10::OptionalStreamGuard use() const { return c10::OptionalStreamGuard(stream_); }
 
  private:
+  static Stream from_pool(c10::Device device, bool is_urgent);
+
   std::optional<c10::Stream> stream_;
 };
 
