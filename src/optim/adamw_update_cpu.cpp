@@ -10,8 +10,9 @@
 #include "base/parallel.h"
 #include "optim/adamw_update_kernels.h"
 
-// The loader picks the widest copy that the processor can run.
-#ifdef __x86_64__
+// The loader picks the widest copy that the processor can run. It does so before ThreadSanitizer
+// has started, which would crash an instrumented build.
+#if defined(__x86_64__) && defined(__OPTIMIZE__)
 #define SHARDWRIGHT_WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define SHARDWRIGHT_WIDEST_VECTORS
