@@ -31,13 +31,24 @@ std::string describe_change(const std::string& name, const nlohmann::json& was,
   return fmt::format("--{} was {} and is now {}", name, shown(was), shown(now));
 }
 
+nlohmann::json read_settings(const Path& path) {
+  auto record = nlohmann::json::parse(local_file_system().read_text(path), nullptr, false);
+  if (!record.contains("settings")) {
+    fail<InputError>("{} was not written by shardwright: give another --out", path.string());
+  }
+  return record;
+}
+
+/// Before anything is written there, the lock too.
 void check_is_ours(const Path& out) {
   if (!std::filesystem::exists(out)) return;
   if (!std::filesystem::is_directory(out))
     fail<InputError>("--out {} is a file: give a folder", out.string());
-  if (std::filesystem::exists(out / kSettingsName) ||
-      !checkpoint::committed_steps(out / "checkpoints").empty())
+  if (std::filesystem::exists(out / kSettingsName)) {
+    read_settings(out / kSettingsName);
     return;
+  }
+  if (!checkpoint::committed_steps(out / "checkpoints").empty()) return;
   for (const std::string& name : local_file_system().list(out)) {
     if (name == kLockName || name == kSettingsDraftName || name == "checkpoints") continue;
     fail<InputError>("--out {} holds {} and is no run's folder. Give a new or empty one.",
@@ -96,13 +107,8 @@ RunFolder::RunFolder(const RunJob& job) : job_(job) {
   take_lock(lock_.get(), job.out);
 
   const Path settings = job.out / kSettingsName;
-  if (!local_file_system().exists(settings)) return;
-  const auto earlier =
-      nlohmann::json::parse(local_file_system().read_text(settings), nullptr, false);
-  if (!earlier.contains("settings")) {
-    fail<InputError>("{} was not written by shardwright: give another --out", settings.string());
-  }
-  if (!holds_work(job.out)) return;
+  if (!local_file_system().exists(settings) || !holds_work(job.out)) return;
+  const nlohmann::json earlier = read_settings(settings);
   check_same_run(earlier["settings"], job.identity, job, job.out);
   start_.update(earlier.value("start", nlohmann::json::object()));
   check_same_run(start_, job.start, job, job.out);

@@ -153,6 +153,7 @@ def test_another_tools_run_json_is_not_overwritten(job):
     (job["out"] / "run.json").write_text('{"mine": 1}')
     assert "was not written by shardwright" in train(status=2, **job, steps=1)
     assert (job["out"] / "run.json").read_text() == '{"mine": 1}'
+    assert [path.name for path in job["out"].iterdir()] == ["run.json"]
 
 
 def test_yaml_keys_are_flags_and_flags_win(job, tmp_path):
