@@ -121,8 +121,12 @@ def shardwright(*words, status=0, **flags):
 
 
 def train(status=0, env=None, **flags):
-    """The same for `train`, in a fork of this process, so that it need not import torch."""
-    arguments = command("train", **dict(device=DEVICE, dtype="fp32") | flags)[2:]
+    return in_a_fork(command("train", **dict(device=DEVICE, dtype="fp32") | flags)[3:], status, env)
+
+
+def in_a_fork(words, status=0, env=None):
+    """As `shardwright`, but in a fork of this process, so that it need not import torch."""
+    arguments = ["shardwright", *words]
 
     def as_the_command():
         os.dup2(output.fileno(), 1)

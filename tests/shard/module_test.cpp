@@ -85,5 +85,23 @@ TEST(ShardedModule, TrainsAsTheModuleDoesUnderTorchsAdamW) {
   }
 }
 
+TEST(Manual, TheExampleTakesAStep) {
+  namespace sw = shardwright;
+  const World& world = testing::world();
+  const auto net = std::make_shared<Net>();
+  const at::Tensor batch = at::ones({2, 5}, at::device(world.device).dtype(at::kBFloat16));
+#include "manual/cpp.inc"
+  for (const ShardedParameter* parameter : sharded.engine().parameters()) {
+    EXPECT_EQ(optimizer.state(*parameter)->step.item<int64_t>(), 1);
+  }
+}
+
+TEST(Manual, TheExampleThatRequiresSharpStopsWithoutIt) {
+  const auto example = [&world = testing::world()] {
+#include "manual/sharp.inc"
+  };
+  EXPECT_THAT(error_of(example), HasSubstr("SHARP"));
+}
+
 }  // namespace
 }  // namespace shardwright::testing

@@ -1,0 +1,112 @@
+"""The manual's commands, as written, in a folder that holds small stand-ins for what they name."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from transformers import AutoTokenizer
+
+from manual import PAGES, ROOT, blocks, commands
+from training import in_a_fork, save_model, write_rows
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEGATRON = ROOT / "tests/python/fixtures/megatron"
+needs_the_hub = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the hub")
+
+
+def add_models(folder):
+    small = save_model(folder / MODEL, vocab_size=49152, max_position_embeddings=128)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(small)
+    for name in ("MODEL", "my-model"):
+        (folder / name).symlink_to(small)
+    configs = {
+        "Qwen/Qwen2.5-7B": json.loads((MEGATRON / "config.json").read_text()),
+        "meta-llama/Llama-3.1-8B": runpy.run_path(ROOT / "benchmarks/harness.py")["CONFIGS"][
+            "llama-3.1-8b"
+        ],
+    }
+    for name, config in configs.items():
+        (folder / name).mkdir(parents=True)
+        (folder / name / "config.json").write_text(json.dumps(config))
+    (folder / "megatron-run").symlink_to(MEGATRON / "0.17-dp_reshardable")
+
+
+def add_data(folder):
+    for name in ("examples", "web", "code", "runs"):
+        (folder / name).mkdir()
+    for name in ("examples/chat.jsonl", "chat.jsonl"):
+        shutil.copyfile(ROOT / "examples/chat.jsonl", folder / name)
+    (folder / "web/page.txt").write_text("A page of text.")
+    pq.write_table(pa.table({"text": ["print(1)", "print(2)"]}), folder / "code/part.parquet")
+    write_rows(folder / "data.jsonl", [{"input_ids": [1, 2, 3, row]} for row in range(8)])
+    for name, run in ("a", "demo"), ("b", "again"):
+        (folder / "runs" / name).symlink_to(run)
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    add_models(folder)
+    add_data(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        yield folder
+
+
+def run_on_this_machine(line):
+    """One host stands for several, and training stops early."""
+    line = line.replace("...", "--model MODEL --data chat.jsonl --out run").replace("/shared/", "")
+    line = re.sub(r"--rdzv-endpoint \S+", "--rdzv-endpoint 127.0.0.1 --nnodes 1", line)
+    words = shlex.split(line, comments=True)[1:]
+    if words[0] == "train":
+        shutil.rmtree("run", ignore_errors=True)
+        words += ["--stop-after", "4", "--device", "cpu"]
+    return in_a_fork(words, status=2 if "--sharp require" in line else 0)
+
+
+@needs_the_hub
+def test_every_command_runs_and_prints_what_is_shown(workspace):
+    printed = {}
+    for page in PAGES:
+        for line in commands(page):
+            if line not in printed:
+                printed[line] = run_on_this_machine(line)
+    assert len(printed) >= 12
+    assert (workspace / "both.pdf").exists()
+
+    everything = "".join(printed.values())
+    (preview,) = blocks("docs/data.md", "text")
+    assert (
+        preview.split() == next(text for line, text in printed.items() if "preview" in line).split()
+    )
+    plan = next(block for block in blocks("docs/memory.md", "") if block.startswith("$"))
+    for shown in plan.splitlines()[2:-1]:
+        assert shown in everything
+
+
+@needs_the_hub
+def test_the_python_example_prepares_data(workspace):
+    (example,) = blocks("docs/data.md", "python")
+    names = {}
+    exec(example, names)
+    assert names["file"].counts.rows == 100
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_readme_leads_to_the_page_and_its_links_hold(page):
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), (path, anchor)
