@@ -9,6 +9,25 @@ namespace {
 
 enum Total { kLoss, kCorrect, kNorm, kTotalCount };
 
+/// Up a binomial tree and down again. Gloo's all-reduce would take two rounds for every rank.
+void sum_by_tree(const Group& group, const at::Tensor& counts, const Label& label) {
+  const int rank = group.rank();
+  const at::Tensor incoming = at::empty_like(counts);
+  std::vector<Message> children;
+  int span = 1;
+  for (; span < group.size() && (rank & span) == 0; span *= 2) {
+    if (rank + span >= group.size()) continue;
+    group.exchange({}, {{rank + span, incoming}}, label).wait();
+    counts.add_(incoming);
+    children.push_back({rank + span, counts});
+  }
+  if (rank != 0) {
+    group.exchange({{rank - span, counts}}, {{rank - span, incoming}}, label).wait();
+    counts.copy_(incoming);
+  }
+  group.exchange(children, {}, label).wait();
+}
+
 void add_to(const at::Tensor& totals, const ops::HeadLoss& result) {
   totals[kLoss].add_(result.loss.detach());
   totals[kCorrect].add_(result.correct);
@@ -60,7 +79,7 @@ StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position, i
       counts[1] += row.size();
     }
   }
-  data_peers_.all_reduce(at::from_blob(counts.data(), {2}, at::kLong), "count the targets").wait();
+  sum_by_tree(data_peers_, at::from_blob(counts.data(), {2}, at::kLong), "count the targets");
   share.targets = counts[0];
   share.tokens = counts[1];
   return share;
@@ -122,6 +141,7 @@ QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count
 std::optional<StepFigures> StepRunner::evaluate(SampleOrder& order,
                                                 const std::function<bool()>& must_stop) {
   const at::NoGradGuard no_grad;
+  if (graph_) graph_->forget();
   const Share share = take_share(order, 0, order.samples_per_epoch(), job_.data.eval_micro_batch);
   const at::Tensor totals = new_totals();
   for (int64_t pass = 0; pass < share.passes; ++pass) {

@@ -78,7 +78,7 @@ class Walk {
   }
 
   template <typename Iterator>
-  void gather_ahead(Iterator stage, Iterator end, int ahead) {
+  void gather_ahead(Iterator stage, const Iterator& end, int ahead) {
     for (const Stage::Kind kind = stage->kind; stage != end && ahead >= 0; --ahead) {
       gather(stage->index);
       stage = std::ranges::find(std::next(stage), end, kind, &Stage::kind);
