@@ -46,20 +46,18 @@ class Function<cublasStatus_t(Parameters...)> {
   void* address_;
 };
 
-#define CUBLASLT_FUNCTION(member, name) \
-  Function<decltype(name)> member {     \
-#name                               \
-  }
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is the name being declared
+#define CUBLASLT_FUNCTION(member, name) Function<decltype(name)> member{#name};
 
 /// The descriptors live on the stack, so none has to be destroyed.
 struct CublasLt {
-  CUBLASLT_FUNCTION(init_operation, cublasLtMatmulDescInit_internal);
-  CUBLASLT_FUNCTION(set_operation, cublasLtMatmulDescSetAttribute);
-  CUBLASLT_FUNCTION(init_layout, cublasLtMatrixLayoutInit_internal);
-  CUBLASLT_FUNCTION(init_preference, cublasLtMatmulPreferenceInit_internal);
-  CUBLASLT_FUNCTION(set_preference, cublasLtMatmulPreferenceSetAttribute);
-  CUBLASLT_FUNCTION(choose, cublasLtMatmulAlgoGetHeuristic);
-  CUBLASLT_FUNCTION(multiply, cublasLtMatmul);
+  CUBLASLT_FUNCTION(init_operation, cublasLtMatmulDescInit_internal)
+  CUBLASLT_FUNCTION(set_operation, cublasLtMatmulDescSetAttribute)
+  CUBLASLT_FUNCTION(init_layout, cublasLtMatrixLayoutInit_internal)
+  CUBLASLT_FUNCTION(init_preference, cublasLtMatmulPreferenceInit_internal)
+  CUBLASLT_FUNCTION(set_preference, cublasLtMatmulPreferenceSetAttribute)
+  CUBLASLT_FUNCTION(choose, cublasLtMatmulAlgoGetHeuristic)
+  CUBLASLT_FUNCTION(multiply, cublasLtMatmul)
 };
 
 const CublasLt& library() {
@@ -100,7 +98,7 @@ cublasLtMatmulDescOpaque_t operation_of(const Fp8Product& product) {
   cublasLtMatmulDescOpaque_t operation{};
   library().init_operation(&operation, sizeof(operation), CUBLAS_COMPUTE_32F, CUDA_R_32F);
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
-    library().set_operation(&operation, attribute, &value, sizeof(value));
+    library().set_operation(&operation, attribute, static_cast<const void*>(&value), sizeof(value));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.right.scale.const_data_ptr());
