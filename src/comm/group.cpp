@@ -178,6 +178,24 @@ void Group::maximum(const at::Tensor& values, const Label& label) const {
   disseminate(*this, values, label, [&](const at::Tensor& theirs) { values.clamp_min_(theirs); });
 }
 
+// Up a binomial tree and down again. Gloo's all-reduce would take two rounds for every rank.
+void Group::sum(const at::Tensor& values, const Label& label) const {
+  const at::Tensor incoming = at::empty_like(values);
+  std::vector<Message> children;
+  int span = 1;
+  for (; span < size() && (rank() & span) == 0; span *= 2) {
+    if (rank() + span >= size()) continue;
+    exchange({}, {{rank() + span, incoming}}, label).wait();
+    values.add_(incoming);
+    children.push_back({rank() + span, values});
+  }
+  if (rank() != 0) {
+    exchange({{rank() - span, values}}, {{rank() - span, incoming}}, label).wait();
+    values.copy_(incoming);
+  }
+  exchange(children, {}, label).wait();
+}
+
 std::vector<std::string> Group::gather_object(const std::string& object, int root,
                                               const Label& label) const {
   check_root(*this, root, label);

@@ -9,25 +9,6 @@ namespace {
 
 enum Total { kLoss, kCorrect, kNorm, kTotalCount };
 
-/// Up a binomial tree and down again. Gloo's all-reduce would take two rounds for every rank.
-void sum_by_tree(const Group& group, const at::Tensor& counts, const Label& label) {
-  const int rank = group.rank();
-  const at::Tensor incoming = at::empty_like(counts);
-  std::vector<Message> children;
-  int span = 1;
-  for (; span < group.size() && (rank & span) == 0; span *= 2) {
-    if (rank + span >= group.size()) continue;
-    group.exchange({}, {{rank + span, incoming}}, label).wait();
-    counts.add_(incoming);
-    children.push_back({rank + span, counts});
-  }
-  if (rank != 0) {
-    group.exchange({{rank - span, counts}}, {{rank - span, incoming}}, label).wait();
-    counts.copy_(incoming);
-  }
-  group.exchange(children, {}, label).wait();
-}
-
 void add_to(const at::Tensor& totals, const ops::HeadLoss& result) {
   totals[kLoss].add_(result.loss.detach());
   totals[kCorrect].add_(result.correct);
@@ -79,7 +60,7 @@ StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position, i
       counts[1] += row.size();
     }
   }
-  sum_by_tree(data_peers_, at::from_blob(counts.data(), {2}, at::kLong), "count the targets");
+  data_peers_.sum(at::from_blob(counts.data(), {2}, at::kLong), "count the targets");
   share.targets = counts[0];
   share.tokens = counts[1];
   return share;

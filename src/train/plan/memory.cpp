@@ -136,7 +136,8 @@ class Walk {
     const int64_t rows = std::min(tokens, ops::head_chunk_rows(tokens, vocabulary, work_.on_cpu));
     const int64_t widened = work_.on_cpu && item_ < kWide ? kWide : 0;
     moment.logits = rows * vocabulary * (item_ + widened);
-    if (sink() != Sink::none || rows == tokens || item_ == kWide) return;
+    const bool sums_in_sink = sink() != Sink::none && work_.state_bytes() == kWide;
+    if (sums_in_sink || rows == tokens || item_ == kWide) return;
     const int64_t cast = head.first.trained * item_;
     moment.full_gradients += head.first.trained * kWide - (moment.logits > cast ? cast : 0);
     if (moment.logits <= cast) moment.logits = 0;
