@@ -6,6 +6,7 @@
 #include "base/timeline.h"
 #include "comm/watchdog.h"
 #include "shard/buffer_pool.h"
+#include "shard/sizes.h"
 #include "shardwright/base/stream.h"
 #include "shardwright/shard/engine.h"
 
@@ -38,12 +39,10 @@ struct ShardContext {
     return options.transport == Transport::point_to_point;
   }
 
-  /// Whether a shard of this size shares a message with others. Below 256 KiB, a Gloo message
-  /// costs more than the copy. NCCL launches a unit's messages as one, but each still takes its own
-  /// trip round the ranks, which is not worth it for a norm or a bias.
+  /// Whether a shard of this size shares a message with others.
   bool packs(const ShardOptions& options, int64_t shard_bytes) const {
-    const int64_t least_alone = uses_point_to_point(options) ? 256 << 10 : 16 << 10;
-    return groups.shards.size() > 1 && shard_bytes < least_alone;
+    return groups.shards.size() > 1 &&
+           shard_bytes < least_bytes_sent_alone(uses_point_to_point(options));
   }
 
   /// Notes a step that every rank must take at this point.

@@ -7,8 +7,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kSlotAlignment = 32;  // elements
-
 GradientLayout lay_out(const std::vector<ShardedParameter*>& parameters,
                        const ShardOptions& options, const ShardContext& context) {
   GradientLayout layout;

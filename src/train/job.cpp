@@ -8,11 +8,6 @@ namespace {
 
 using nlohmann::json;
 
-template <typename T>
-std::optional<T> maybe(const json& value) {
-  return value.is_null() ? std::nullopt : std::optional(value.get<T>());
-}
-
 Path path_in(const json& value) {
   return maybe<std::string>(value).value_or("");
 }
@@ -27,8 +22,6 @@ ShardOptions sharding_from(const json& job) {
   const std::map<std::string, Reduction> reductions{
       {"auto", Reduction::automatic}, {"sum", Reduction::sum}, {"exchange", Reduction::exchange}};
   return {.compute_dtype = dtype_in(job.at("dtype")),
-          .reshard_after_forward = job.at("reshard_after_forward"),
-          .offload = job.at("offload") == "all",
           .gradient_scale = 1,  // the loss is divided by the global count of targets already
           .reduction = reductions.at(job.at("reduce"))};
 }
@@ -93,8 +86,6 @@ DecoderConfig ModelJob::read_config() const {
 
 ModelJob model_job_from(const json& job) {
   const json& lora = job.at("lora");
-  const std::map<std::string, Recompute> recomputes{
-      {"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}};
   return {.assets = path_in(job.at("assets")),
           .weights = path_in(job.at("weights")),
           .adapter = path_in(job.at("adapter")),
@@ -102,15 +93,13 @@ ModelJob model_job_from(const json& job) {
                       .wrap_policy = {job.at("sub_modules_to_wrap")},
                       .lora = {lora.at("rank"), lora.at("alpha"), lora.at("dropout"),
                                lora.at("targets")},
-                      .recompute = recomputes.at(job.at("recompute")),
                       .fp8 = job.at("fp8"),
                       .state_dtype = dtype_in(job.at("state_dtype")),
                       .attention =
                           ops::attention_backend_named(job.at("attention").get<std::string>())},
           .mesh = {{kReplicaDim, job.at("replicas")},
                    {kShardDim},
-                   {kContextDim, job.at("context_parallel")}},
-          .offload_moments = job.at("offload") != "none"};
+                   {kContextDim, job.at("context_parallel")}}};
 }
 
 Job Job::from_json(const json& json) {

@@ -83,6 +83,12 @@ struct Job {
   nlohmann::json memory;
 };
 
+/// Recompute, offload and resharding are left for fit_to_memory() to settle.
 ModelJob model_job_from(const nlohmann::json& json);
+
+template <typename T>
+std::optional<T> maybe(const nlohmann::json& value) {
+  return value.is_null() ? std::nullopt : std::optional(value.get<T>());
+}
 
 }  // namespace shardwright

@@ -19,11 +19,6 @@ using plan::Offload;
 /// The pages of libtorch's code that a step reads, and its threads' stacks and scratch memory.
 constexpr int64_t kWorkingProcessBytes = 48 << 20;
 
-template <typename T>
-std::optional<T> maybe(const json& value) {
-  return value.is_null() ? std::nullopt : std::optional(value.get<T>());
-}
-
 template <typename Enum>
 std::optional<Enum> named(const json& name, const std::vector<std::string>& names) {
   if (name == "auto") return std::nullopt;
@@ -176,6 +171,8 @@ json traffic_report(const plan::Workload& work, const plan::Choice& choice) {
 
 Job fit_to_memory(Job job, const DeviceMesh& mesh) {
   const bool on_cpu = mesh.device().is_cpu();
+  if (mesh.shard_group().role().sharp != SharpMode::off)
+    job.model.options.sharding.reduction = Reduction::sum;
   const plan::Workload work({.config = job.model.read_config(),
                              .options = job.model.options,
                              .on_cpu = on_cpu,

@@ -16,16 +16,6 @@ namespace {
 
 std::atomic<bool> signalled{false};
 
-// getrusage would report the launcher's peak too: that figure survives exec.
-int64_t peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") continue;
-  int64_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * 1024;
-}
-
 /// glibc's posix_memalign looks for more room than it then keeps, so a freed tensor's place never
 /// fits the next of its size, and activations take a quarter more. This aligns inside a plain
 /// block.
@@ -84,8 +74,17 @@ bool stop_was_signalled() {
   return signalled;
 }
 
+std::optional<int64_t> proc_bytes(const std::filesystem::path& file, std::string_view key) {
+  std::ifstream lines(file);
+  std::string word;
+  while (lines >> word && word != key) continue;
+  int64_t kibibytes = 0;
+  return lines >> kibibytes ? std::optional(kibibytes * 1024) : std::nullopt;
+}
+
 int64_t peak_memory_bytes(c10::Device device) {
-  if (device.is_cpu()) return peak_resident_bytes();
+  // getrusage would report the launcher's peak too: that figure survives exec.
+  if (device.is_cpu()) return proc_bytes("/proc/self/status", "VmHWM:").value_or(0);
   return at::accelerator::getDeviceStats(device.index()).allocated_bytes.front().peak;
 }
 

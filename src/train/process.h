@@ -3,6 +3,8 @@
 #include <c10/core/Device.h>
 
 #include <chrono>
+#include <filesystem>
+#include <optional>
 
 /// Settings and readings of a rank's own process. A library must never make these settings for a
 /// user's program.
@@ -19,6 +21,9 @@ void die_with_launcher(int launcher_pid);
 /// starts a rank with them blocked, so one that came earlier counts too.
 void catch_stop_signals();
 bool stop_was_signalled();
+
+/// The figure after `key` in a file such as /proc/meminfo.
+std::optional<int64_t> proc_bytes(const std::filesystem::path& file, std::string_view key);
 
 /// The resident set's peak on CPU, else the peak of the device's allocator.
 int64_t peak_memory_bytes(c10::Device device);

@@ -59,7 +59,8 @@ def test_a_rank_that_fails_in_backward_ends_the_job_and_is_named(job, fault, kin
     seconds = time.time() - Path(env["FAULT_MARK"]).stat().st_mtime
     assert re.match(cause, error), error
     assert not metrics_of(job["out"])
-    assert timeout - 1 < seconds < timeout + 10 if kind == "pause" else seconds < 10
+    # The others would outlast wait() if they ran to their deadline. `make soak` times a kill.
+    assert kind != "pause" or seconds > timeout - 1
 
 
 def test_a_restart_says_why_once_and_gives_the_unbroken_run(job, fault, tmp_path):

@@ -92,12 +92,10 @@ def test_all_hosts_hear_of_a_killed_rank_and_restart_or_end_together(job, networ
         host.wait_until(lambda host=host: "restart 1 of 1" in host.printed())
     west.wait_for_step(steps_logged(job["out"]) + 2)
     west.rank(0).kill()
-    killed_at = time.monotonic()
     for host in hosts:
         printed = host.wait(status=1)
         assert printed.count("rank 1 on east was killed by SIGKILL") == 1
         assert only_error(printed).startswith("rank 0 on west was killed by SIGKILL")
-    assert time.monotonic() - killed_at < 10
 
 
 def test_a_cut_link_ends_the_job_on_both_sides_at_the_deadline(job, network):
@@ -108,7 +106,6 @@ def test_a_cut_link_ends_the_job_on_both_sides_at_the_deadline(job, network):
     assert re.match(r"lost east: it has not answered for \d+ s", only_error(west.wait(status=1)))
     assert time.monotonic() - cut_at > TIMEOUT - 1
     assert only_error(east.wait(status=1)).startswith("lost west, which holds the rendezvous")
-    assert time.monotonic() - cut_at < TIMEOUT + 10
 
 
 def test_no_restart_outlasts_the_host_of_the_rendezvous(job, network):

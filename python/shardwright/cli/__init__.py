@@ -23,15 +23,16 @@ _DOCTOR_FLAGS = (
 
 def _train(settings: Settings) -> None:
     """Train or fine-tune a language model. Running the same command again resumes it."""
+    from shardwright.train.processes import STOP_SIGNALS
     from shardwright.train.run import train
+    from shardwright.train.verdict import STOPPED_IDLE
 
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, _stop_before_training)
+    def stop(_number: int, _frame: object) -> None:
+        raise Stopped(STOPPED_IDLE)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop)
     train(settings)
-
-
-def _stop_before_training(_number: int, _frame: object) -> None:
-    raise Stopped("stopped while no rank was training: the same command goes on")
 
 
 def _bench(

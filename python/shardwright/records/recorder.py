@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shardwright.records.resolved import with_plan
 from shardwright.records.settings_file import SETTINGS_NAME, store_settings
 from shardwright.train.display import Display
-from shardwright.train.ranks import Event
+from shardwright.train.feed import Event
 
 if TYPE_CHECKING:
     from shardwright.records.event_files import EventFiles

@@ -13,9 +13,9 @@ from typing import Any
 import shardwright
 from shardwright._native import torch_version
 from shardwright.train.dataset import Data
+from shardwright.train.feed import Event
 from shardwright.train.launch import Placement
 from shardwright.train.model import Model
-from shardwright.train.ranks import Event
 from shardwright.train.settings import Settings, flag_of
 
 _FORMAT_VERSION = 1

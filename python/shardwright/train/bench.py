@@ -12,10 +12,11 @@ from shardwright.data import DataOptions, TokenFile, prepare
 from shardwright.errors import InputError
 from shardwright.train.dataset import Data
 from shardwright.train.display import Display
+from shardwright.train.feed import Event
 from shardwright.train.job import check_mesh, make_job
 from shardwright.train.launch import Placement, place
 from shardwright.train.model import Model, check_length, open_model
-from shardwright.train.ranks import Event, run_ranks
+from shardwright.train.ranks import run_ranks
 from shardwright.train.run import place_and_check
 from shardwright.train.settings import Settings
 

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shardwright.data import Counts
 from shardwright.plain_text import plain
-from shardwright.train.ranks import Event
+from shardwright.train.feed import Event
 
 _ALL_STEPS_UP_TO = 1000
 _SECONDS_BETWEEN_LINES = 10

@@ -19,8 +19,6 @@ from shardwright.train.launch import Placement
 from shardwright.train.processes import STOP_SIGNALS, Processes, Seat
 from shardwright.train.verdict import STOPPED_IDLE, Ending, Kind, Report, Verdict
 
-__all__ = ["Event", "run_ranks"]
-
 _POLL_SECONDS = 0.02
 # Once one rank has ended, the others have this long to say why they end too.
 _GRACE_SECONDS = 2
@@ -32,10 +30,16 @@ class _Stop:
 
 
 def run_ranks(
-    job: dict[str, Any], placement: Placement, listener: Callable[[Event], None] | None = None
+    job: dict[str, Any],
+    placement: Placement,
+    listener: Callable[[Event], None] | None = None,
+    started: float | None = None,
 ) -> dict[str, Event]:
-    """Returns the last event of each kind. Raises InputError, RunError or Stopped."""
-    started = time.monotonic()
+    """Returns the last event of each kind. Raises InputError, RunError or Stopped.
+
+    The job's time limit counts from `started`, on the monotonic clock.
+    """
+    started = started or time.monotonic()
     job = job | placement.for_job()
     feed = Feed(listener)
     with _signals_ask_to_stop(has_state=listener is not None) as stop:

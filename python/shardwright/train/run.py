@@ -28,8 +28,6 @@ def train(settings: Settings) -> None:
         placement = place_and_check(settings, model, display)
         data = prepare_data(settings, model, display)
         job = make_job(settings, model, data, placement)
-        if limit := job["run"]["time_limit_seconds"]:  # it counts from the command's start
-            job["run"]["time_limit_seconds"] = max(limit - (time.monotonic() - started), 1e-9)
         display.say(
             f"steps of {settings.global_batch} sequences of up to {data.seq_len} tokens, "
             f"at a peak rate of {learning_rate(settings, model):g}, "
@@ -37,7 +35,7 @@ def train(settings: Settings) -> None:
         )
         recorder = Recorder(out, resolve(settings, model, data, placement, job), display)
         try:
-            events = run_ranks(job, placement, recorder)
+            events = run_ranks(job, placement, recorder, started)
         except Stopped as stop:
             saved = f"stopped and saved in {out}: the same command resumes the run"
             raise Stopped(str(stop) or saved) from None

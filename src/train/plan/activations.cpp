@@ -5,8 +5,6 @@
 namespace shardwright::plan {
 namespace {
 
-constexpr int64_t kWide = sizeof(float);
-
 class Counter {
  public:
   Counter(const Workload& work, const Choice& choice)

@@ -6,6 +6,8 @@
 #include <fstream>
 #include <limits>
 
+#include "train/process.h"
+
 namespace shardwright::plan {
 namespace {
 
@@ -14,11 +16,7 @@ using std::filesystem::path;
 constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
 
 int64_t meminfo_bytes(const path& root, const std::string& name) {
-  std::ifstream file(root / "proc/meminfo");
-  std::string word;
-  while (file >> word && word != name) continue;
-  int64_t kibibytes = 0;
-  return file >> kibibytes ? kibibytes * 1024 : kNoLimit;
+  return proc_bytes(root / "proc/meminfo", name).value_or(kNoLimit);
 }
 
 /// A container sees only the upper part of its group's path, so any level may be missing.

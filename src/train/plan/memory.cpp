@@ -7,14 +7,14 @@
 
 #include <ranges>
 
+#include "optim/streamed_update.h"
 #include "shard/buffer_pool.h"
 #include "train/plan/activations.h"
 
 namespace shardwright::plan {
 namespace {
 
-constexpr int64_t kWide = sizeof(float);
-constexpr int64_t kOffloadRingBytes = 256 << 20;
+constexpr int64_t kOffloadRingBytes = StreamedUpdate::kSlots * StreamedUpdate::kSlotBytes;
 /// cuBLAS has one for forward's thread and one for backward's. FP8 adds its own.
 constexpr int64_t kWorkspaceBytes = 32 << 20;
 

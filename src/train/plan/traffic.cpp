@@ -3,8 +3,6 @@
 namespace shardwright::plan {
 namespace {
 
-constexpr int64_t kWide = sizeof(float);
-
 int64_t step_tokens(const Workload& work) {
   return work.sequences() * work.seq_len / work.context;
 }

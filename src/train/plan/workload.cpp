@@ -4,17 +4,11 @@
 
 #include "base/check.h"
 #include "shard/buffer_pool.h"
+#include "shard/sizes.h"
 #include "shardwright/base/rows.h"
 
 namespace shardwright::plan {
 namespace {
-
-constexpr int64_t kSlotAlignment = 32;  // elements, as in GradientBucket
-
-/// As ShardContext::packs.
-int64_t least_bytes_sent_alone(bool on_gloo) {
-  return on_gloo ? 256 << 10 : 16 << 10;
-}
 
 class Cutter {
  public:

@@ -6,6 +6,8 @@
 /// the largest shards and the most sequences.
 namespace shardwright::plan {
 
+constexpr int64_t kWide = sizeof(float);
+
 enum class Offload { none, optimizer, all };
 
 /// The settings that trade speed for memory. They change a result only by rounding.
