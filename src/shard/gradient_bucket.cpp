@@ -135,7 +135,7 @@ void GradientBucket::start_reduction() {
   finish_reduction();
   const Label label = "reduce " + unit_.name();
   context_.announce(label);
-  open_round();
+  const bool overwrite = open_round();
   plan_ = plan(take_gradients());
 
   const auto carve = [&](Carver carver) {
@@ -146,18 +146,18 @@ void GradientBucket::start_reduction() {
   buffers_ = std::exchange(lent_, {});
   carve(Carver(buffers_.emplace_back(context_.pool.take(carve(Carver())))));
 
-  const bool overwrite = *overwrites_;
   close_round();
   work_.launch(
       context_.reduce_stream, context_.compute_stream(), [&] { return plan_->post(label); },
       [this, overwrite] { accumulate(overwrite); });
 }
 
-void GradientBucket::open_round() {
-  if (overwrites_) return;
+/// Returns whether the round overwrites.
+bool GradientBucket::open_round() {
+  if (overwrites_) return *overwrites_;
   finish_reduction();
   if (!accumulator_.defined()) allocate_accumulator();
-  overwrites_ = prepare_accumulator();
+  return overwrites_.emplace(prepare_accumulator());
 }
 
 void GradientBucket::close_round() {

@@ -57,7 +57,7 @@ class GradientBucket {
   std::vector<at::Tensor> take_gradients();
   std::unique_ptr<ReducePlan> plan(std::vector<at::Tensor> gradients) const;
   void allocate_accumulator();
-  void open_round();
+  bool open_round();
   bool prepare_accumulator();
   void close_round();
   void accumulate(bool overwrite);

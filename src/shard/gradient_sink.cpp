@@ -21,12 +21,13 @@ std::optional<GradientSink> GradientBucket::claim(at::TensorList weights) {
   Run run{.first = leader->index_in_bucket_, .shape = leader->shape().vec()};
   run.shape[0] = 0;
   for (run.end = run.first; const at::Tensor& weight : weights) {
-    if (run.end == bucket.size() || !weight.is_same(bucket.parameters_[run.end++]->full()) ||
+    if (run.end == bucket.size() || !weight.is_same(bucket.parameters_[run.end]->full()) ||
         !weight.requires_grad() || weight.dim() == 0 ||
         weight.sizes().slice(1) != leader->shape().slice(1)) {
       return {};
     }
     run.shape[0] += weight.size(0);
+    ++run.end;
   }
   const PlainTensorScope plain;
   return bucket.context_.groups.shards.size() == 1 ? bucket.claim_accumulator(run)
@@ -41,8 +42,8 @@ std::optional<GradientSink> GradientBucket::claim_accumulator(const Run& run) {
   if (has_gaps || scale() != 1 || is_offloaded() || !unit_.backward_settings().reduce_gradients) {
     return {};
   }
-  open_round();
-  const auto is_junk = [&](size_t i) { return *overwrites_ && !written_[i]; };
+  const bool round_overwrites = open_round();
+  const auto is_junk = [&](size_t i) { return round_overwrites && !written_[i]; };
   bool overwrite = true;
   for (size_t i = run.first; i < run.end; ++i) overwrite &= is_junk(i);
   for (size_t i = run.first; i < run.end; ++i) {

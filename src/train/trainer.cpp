@@ -151,14 +151,14 @@ void Trainer::catch_up_on_evaluation() {
   const std::optional<StepFigures> figures = try_to_evaluate();
   if (!figures || mesh_.rank() != 0) return;
   add_evaluation(line, *figures);
-  store_->record(line);
+  if (store_) store_->record(line);
   front_.send("step", line);
 }
 
 Outcome Trainer::run() {
   restore();
   announce_plan();
-  watch_.emplace(mesh_, trace_path_of(job_), progress_.step + 1, last_step());
+  watch_ = std::make_unique<StepWatch>(mesh_, trace_path_of(job_), progress_.step + 1, last_step());
   catch_up_on_evaluation();
   bool stop = agree().stop;
   while (!stop && !stops_here()) {

@@ -57,7 +57,7 @@ class Trainer {
   std::optional<RunStore> store_;
 
   Progress progress_;
-  std::optional<StepWatch> watch_;
+  std::unique_ptr<StepWatch> watch_;
   std::optional<Unreported> unreported_;
   bool owes_evaluation_ = false;
   int64_t bad_steps_ = 0;
