@@ -26,14 +26,14 @@ const bool kIsVictim = variable("RANK") == variable("FAULT_RANK");
 
 bool strikes_now() {
   if (!kIsVictim || torch::autograd::get_current_graph_task_id() < 0) return false;
-  if (::access(variable("FAULT_AFTER").data(), F_OK) != 0) return false;
-  const int mark = ::open(variable("FAULT_MARK").data(), O_CREAT | O_EXCL | O_WRONLY, 0600);
+  if (::access(std::getenv("FAULT_AFTER"), F_OK) != 0) return false;
+  const int mark = ::open(std::getenv("FAULT_MARK"), O_CREAT | O_EXCL | O_WRONLY, 0600);
   return mark >= 0 && ::close(mark) == 0;
 }
 
 }  // namespace
 
-extern "C" void* __libc_malloc(size_t size);  // NOLINT(bugprone-reserved-identifier)
+extern "C" void* __libc_malloc(size_t size);  // NOLINT(*-identifier*)
 
 extern "C" void* malloc(size_t size) noexcept {
   constexpr size_t kSmallestTensor = 2048;
