@@ -28,8 +28,9 @@ struct FakeStore final : c10d::HashStore {
 
 c10::intrusive_ptr<FakeStore> fake_store_of(const World& world) {
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(world.store.get());
-  return c10::dynamic_intrusive_pointer_cast<FakeStore>(
-      prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : world.store);
+  const auto store = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : world.store;
+  // Not c10's own dynamic cast, which leaks its argument when the type is another.
+  return c10::intrusive_ptr<FakeStore>::reclaim_copy(dynamic_cast<FakeStore*>(store.get()));
 }
 
 struct FinishedWork final : c10d::Work {
