@@ -67,8 +67,6 @@ format: $(VENV)/.ready
 bench: build
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/host_time.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/plan.py --device cpu
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/scale.py
