@@ -122,16 +122,39 @@ inline void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) throw Error(std::string(action) + ": " + cudaGetErrorString(status));
 }
 
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device), "finding the device");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "asking about the device");
+  return value;
+}
+
+/// The shared memory that is sized at the launch.
+extern __shared__ __align__(128) unsigned char launch_shared_memory[];
+
+/// The threads of a block, and the bytes of `launch_shared_memory` that it needs.
+struct Block {
+  Block(dim3 threads, int shared_bytes = 0) : threads(threads), shared_bytes(shared_bytes) {}
+  Block(int threads) : threads(threads) {}
+
+  dim3 threads;
+  int shared_bytes = 0;
+};
+
 /// Enqueues a kernel, unless the grid is empty.
-template <typename... Parameters, typename... Arguments>
-void enqueue(const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block, Launch launch,
-             const Arguments&... arguments) {
+template <auto kKernel, typename... Arguments>
+void enqueue(const char* name, dim3 grid, Block block, Launch launch, const Arguments&... arguments) {
   if (grid.x == 0 || grid.y == 0) return;
+  if (block.shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, block.shared_bytes), name);
+  }
   cudaLaunchConfig_t config = {};
   config.gridDim = grid;
-  config.blockDim = block;
+  config.blockDim = block.threads;
+  config.dynamicSmemBytes = block.shared_bytes;
   config.stream = static_cast<cudaStream_t>(launch.stream);
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
+  check(cudaLaunchKernelEx(&config, kKernel, arguments...), name);
 }
 
 /// Calls `body` with a value of the element type.

@@ -4,15 +4,21 @@ shardwright_test(context USES ops RANKS 2 3 4 6 SOURCES context_attention_test.c
 
 # The CUDA kernels, compiled for the CPU against the stand-ins for CUDA's headers in emulation/.
 # An unaligned pack stops the program, as it would on a GPU.
-add_library(shardwright_emulation OBJECT emulation/device.cpp emulation/kernels.cpp)
-target_link_libraries(shardwright_emulation PRIVATE shardwright_flags)
-target_include_directories(shardwright_emulation PRIVATE emulation "${PROJECT_SOURCE_DIR}/tests")
-target_compile_options(shardwright_emulation PRIVATE -O1 -fno-strict-aliasing -ffp-contract=off
+add_library(shardwright_emulated_cuda INTERFACE)
+target_link_libraries(shardwright_emulated_cuda INTERFACE shardwright_flags)
+target_include_directories(shardwright_emulated_cuda INTERFACE emulation "${PROJECT_SOURCE_DIR}/tests")
+target_compile_options(shardwright_emulated_cuda INTERFACE -fno-strict-aliasing -ffp-contract=off
   -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+
+add_library(shardwright_emulation OBJECT emulation/kernels.cpp)
+target_link_libraries(shardwright_emulation PRIVATE shardwright_emulated_cuda)
+target_compile_options(shardwright_emulation PRIVATE -O1)
+add_library(shardwright_fibers OBJECT emulation/device.cpp)
+target_link_libraries(shardwright_fibers PRIVATE shardwright_emulated_cuda)
 
 # The compiled tests of two other programs, linked with those kernels.
 shardwright_test(emulated_kernels USES ops optim
-  SOURCES emulation/main.cpp $<TARGET_OBJECTS:shardwright_emulation>
+  SOURCES emulation/main.cpp $<TARGET_OBJECTS:shardwright_emulation> $<TARGET_OBJECTS:shardwright_fibers>
           $<TARGET_OBJECTS:kernels_test> $<TARGET_OBJECTS:adamw_update_test>)
 if(NOT SHARDWRIGHT_WITH_CUDA)
   target_sources(emulated_kernels_test PRIVATE "${PROJECT_SOURCE_DIR}/src/ops/cuda/fused_kernels.cpp"

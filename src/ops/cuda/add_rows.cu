@@ -52,7 +52,7 @@ void add_rows(const AddRowsArguments& in, Launch launch) {
   with_type(in.total_dtype, [&](auto total) {
     using Total = decltype(total);
     with_pack(launch.dtype, size, [&](auto element, auto n) {
-      enqueue("add_rows", add_rows_kernel<Total, decltype(element), decltype(n)::value>, grid,
+      enqueue<add_rows_kernel<Total, decltype(element), decltype(n)::value>>("add_rows", grid,
               kAddRowsThreads, launch, in);
     });
   });

@@ -86,8 +86,7 @@ __global__ void __launch_bounds__(kMostThreads)
 void cross_entropy(const CrossEntropyArguments& in, Launch launch) {
   const int size = pack_size(launch.dtype, {in.logits}, {in.vocabulary});
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue("cross_entropy", cross_entropy_kernel<decltype(element), decltype(n)::value>,
-            dim3(in.rows), dim3(threads_for(in.vocabulary / size)), launch, in);
+    enqueue<cross_entropy_kernel<decltype(element), decltype(n)::value>>("cross_entropy",             dim3(in.rows), dim3(threads_for(in.vocabulary / size)), launch, in);
   });
 }
 

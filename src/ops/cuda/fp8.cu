@@ -122,7 +122,7 @@ void amax(const AmaxArguments& in, Launch launch) {
   const int size = pack_size(launch.dtype, {in.x}, {in.count});
   const dim3 grid(blocks_for(in.count / size, int64_t{kFp8Threads} * kAmaxPacksPerThread));
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue("amax", amax_kernel<decltype(element), decltype(n)::value>, grid, kFp8Threads, launch,
+    enqueue<amax_kernel<decltype(element), decltype(n)::value>>("amax", grid, kFp8Threads, launch,
             in);
   });
 }
@@ -131,8 +131,11 @@ void cast_to_fp8(const Fp8CastArguments& in, Launch launch) {
   const dim3 grid(blocks_for(in.columns, kTileColumns), blocks_for(in.rows, kTileRows));
   with_type(launch.dtype, [&](auto element) {
     using T = decltype(element);
-    enqueue("cast_to_fp8", in.is_e5m2 ? cast_kernel<T, __NV_E5M2> : cast_kernel<T, __NV_E4M3>, grid,
-            kFp8Threads, launch, in);
+    if (in.is_e5m2) {
+      enqueue<cast_kernel<T, __NV_E5M2>>("cast_to_fp8", grid, kFp8Threads, launch, in);
+    } else {
+      enqueue<cast_kernel<T, __NV_E4M3>>("cast_to_fp8", grid, kFp8Threads, launch, in);
+    }
   });
 }
 

@@ -197,11 +197,7 @@ int backward_pack_size(const NormBackwardArguments& in, Dtype dtype) {
 
 /// No more blocks than can be resident at once: more would only add partial sums.
 dim3 backward_grid(const Shape& shape, int64_t packs) {
-  int device = 0;
-  int processors = 0;
-  check(cudaGetDevice(&device), "finding the device");
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device),
-        "counting the device's processors");
+  const int processors = device_attribute(cudaDevAttrMultiProcessorCount);
   const dim3 block = norm_block(packs);
   dim3 grid = norm_grid(shape, packs);
   grid.x = std::min(grid.x, processors * (kMostThreads / (block.x * block.y)));
@@ -216,8 +212,7 @@ void add_rms_norm(const NormArguments& in, Launch launch) {
                 {in.shape.width, in.x.stride, in.residual.stride});
   const int64_t packs = in.shape.width / size;
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue("add_rms_norm", norm_kernel<decltype(element), decltype(n)::value>,
-            norm_grid(in.shape, packs), norm_block(packs), launch, in);
+    enqueue<norm_kernel<decltype(element), decltype(n)::value>>("add_rms_norm",             norm_grid(in.shape, packs), norm_block(packs), launch, in);
   });
 }
 
@@ -230,8 +225,7 @@ void add_rms_norm_backward(const NormBackwardArguments& in, Launch launch) {
   const int size = backward_pack_size(in, launch.dtype);
   const int64_t packs = in.shape.width / size;
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue("add_rms_norm_backward", norm_backward_kernel<decltype(element), decltype(n)::value>,
-            backward_grid(in.shape, packs), norm_block(packs), launch, in);
+    enqueue<norm_backward_kernel<decltype(element), decltype(n)::value>>("add_rms_norm_backward",             backward_grid(in.shape, packs), norm_block(packs), launch, in);
   });
 }
 

@@ -65,7 +65,7 @@ void rope(const RopeArguments& in, Launch launch) {
                 {half, in.q.stride, in.k.stride, in.v.stride});
   const dim3 grid(blocks_for(in.shape.tokens * in.shape.heads * half / size, kRopeThreads));
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue("rope", rope_kernel<decltype(element), decltype(n)::value>, grid, kRopeThreads, launch,
+    enqueue<rope_kernel<decltype(element), decltype(n)::value>>("rope", grid, kRopeThreads, launch,
             in);
   });
 }

@@ -79,7 +79,7 @@ void enqueue_swiglu(const char* name, const SwigluArguments& in, Launch launch) 
                              {in.width, in.gate_up.stride, in.gradient.stride});
   const dim3 grid(blocks_for(in.tokens * in.width / size, kSwigluThreads));
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue(name, swiglu_kernel<Direction, decltype(element), decltype(n)::value>, grid,
+    enqueue<swiglu_kernel<Direction, decltype(element), decltype(n)::value>>(name, grid,
             kSwigluThreads, launch, in);
   });
 }

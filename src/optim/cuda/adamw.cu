@@ -150,10 +150,10 @@ void adamw_update(const std::vector<UpdateSlice>& slices, const float* norm, flo
                   Launch launch) {
   for_each_batch(slices, [&](const Batch<UpdateSlice>& batch) {
     with_type(launch.dtype, [&](auto element) {
-      enqueue("adamw_update", update_kernel<decltype(element)>, batch.blocks(), kChunkThreads,
+      enqueue<update_kernel<decltype(element)>>("adamw_update", batch.blocks(), kChunkThreads,
               launch, batch, norm, max_norm);
     });
-    enqueue("adamw_update", count_step_kernel, 1, batch.size, launch, batch, norm);
+    enqueue<count_step_kernel>("adamw_update", 1, batch.size, launch, batch, norm);
   });
 }
 
@@ -166,7 +166,7 @@ int64_t count_square_partials(const std::vector<Elements>& tensors) {
 void sum_squares(const std::vector<Elements>& tensors, double* partials, Launch launch) {
   for_each_batch(tensors, [&](const Batch<Elements>& batch) {
     with_type(launch.dtype, [&](auto element) {
-      enqueue("sum_of_squares", squares_kernel<decltype(element)>, batch.blocks(), kChunkThreads,
+      enqueue<squares_kernel<decltype(element)>>("sum_of_squares", batch.blocks(), kChunkThreads,
               launch, batch, partials);
     });
     partials += batch.blocks();

@@ -2,5 +2,8 @@
 
 #include <c10/util/BFloat16.h>
 
-// Both round to nearest, ties to even.
-using __nv_bfloat16 = c10::BFloat16;  // NOLINT(bugprone-reserved-identifier)
+// Both round to nearest, ties to even. A type of its own, so that kernels get the names that nvcc
+// gives them.
+struct __nv_bfloat16 : c10::BFloat16 {  // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
+  using BFloat16::BFloat16;
+};

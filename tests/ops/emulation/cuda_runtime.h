@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <tuple>
+#include <typeinfo>
 #include <utility>
 
 #include "ops/emulation/device.h"
@@ -19,8 +20,9 @@
 #define __device__
 #define __global__
 #define __grid_constant__
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
-#define __shared__ static  // one block runs at a time
+#define __shared__ thread_local  // one block runs at a time
 #define __expf(x) expf(x)
 #define __fdividef(x, y) ((x) / (y))
 #define rsqrtf(x) (1.0F / sqrtf(x))
@@ -65,11 +67,13 @@ inline unsigned atomicMax(unsigned* address, unsigned value) {
 using cudaStream_t = void*;
 using cudaError_t = const char*;
 constexpr cudaError_t cudaSuccess = nullptr;
-constexpr int cudaDevAttrMultiProcessorCount = 0;
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   dim3 blockDim;
+  size_t dynamicSmemBytes;
   cudaStream_t stream;
 };
 
@@ -82,19 +86,50 @@ inline cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
-/// So few processors that small tensors already make a kernel's blocks loop.
-inline cudaError_t cudaDeviceGetAttribute(int* value, int /*attribute*/, int /*device*/) {
-  *value = 2;
+/// So small a card that small tensors already make a kernel's blocks loop, and overflow its
+/// shared memory.
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  *value = attribute == cudaDevAttrMultiProcessorCount ? 2 : 64 << 10;
   return cudaSuccess;
 }
 
-template <typename... Parameters, typename... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
-                               const Arguments&... arguments) {
-  const std::tuple<Parameters...> copies(arguments...);
-  static_assert(sizeof(copies) <= 4096, "a kernel's arguments may take 4 KiB");
-  return shardwright::emulation::run_grid(config->gridDim, config->blockDim,
-                                          [&] { std::apply(kernel, copies); });
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, cudaFuncAttribute /*attribute*/, int /*value*/) {
+  return cudaSuccess;
 }
+
+namespace shardwright::emulation {
+
+template <auto kKernel>
+struct Name {};
+
+template <auto kKernel, typename = decltype(kKernel)>
+struct Compiled;
+
+/// Naming one lists the kernel in compiled_kernels(), as the program loads.
+template <auto kKernel, typename... Parameters>
+struct Compiled<kKernel, void (*)(Parameters...)> {
+  static_assert(sizeof(std::tuple<Parameters...>) <= 4096, "a kernel's arguments may take 4 KiB");
+
+  static std::function<void()> bind(void** arguments) {
+    return [copies = std::tuple<Parameters...>{*static_cast<Parameters*>(*arguments++)...}] {
+      std::apply(kKernel, copies);
+    };
+  }
+
+  static cudaError_t launch(const cudaLaunchConfig_t* config, Parameters... arguments) {
+    static_cast<void>(is_listed);
+    return run_grid({config->gridDim, config->blockDim, config->dynamicSmemBytes},
+                    [&] { kKernel(arguments...); });
+  }
+
+  static inline const bool is_listed =
+      (compiled_kernels().push_back({typeid(Name<kKernel>).name(), bind}), true);
+};
+
+}  // namespace shardwright::emulation
+
+#define cudaLaunchKernelEx(config, kernel, ...) \
+  shardwright::emulation::Compiled<kernel>::launch(config, __VA_ARGS__)
 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -1,11 +1,22 @@
+// The checked longjmp refuses to change stacks.
+#undef _FORTIFY_SOURCE
+
 #include "ops/emulation/device.h"
 
 #include <ucontext.h>
 
 #include <algorithm>
 #include <array>
+#include <csetjmp>
 #include <memory>
 #include <span>
+#include <utility>
+
+namespace shardwright::cuda {
+
+alignas(128) thread_local unsigned char launch_shared_memory[emulation::kMostSharedBytes];
+
+}  // namespace shardwright::cuda
 
 namespace shardwright::emulation {
 namespace {
@@ -16,8 +27,10 @@ constexpr unsigned kMostBlocksAlongY = 65535;
 
 enum class State : uint8_t { kAtExchange, kAtBarrier, kDone };
 
+/// Started by makecontext, and switched by _longjmp, which makes no system call.
 struct Fiber {
-  ucontext_t context;
+  jmp_buf context;
+  bool is_started = false;
   Extent thread;
   State state;
   uint64_t offered;
@@ -26,14 +39,14 @@ struct Fiber {
   std::array<char, 32 << 10> stack;
 };
 
-ucontext_t scheduler;
+jmp_buf scheduler;
 Fiber* running = nullptr;
 const std::function<void()>* running_kernel = nullptr;
 int64_t grid_count = 0;
 
 void yield(State state) {
   running->state = state;
-  swapcontext(&running->context, &scheduler);
+  if (_setjmp(running->context) == 0) _longjmp(scheduler, 1);
 }
 
 void serve_blocks() {
@@ -43,12 +56,17 @@ void serve_blocks() {
   }
 }
 
-void start(Fiber& fiber, Extent thread) {
-  fiber.thread = thread;
-  getcontext(&fiber.context);
-  fiber.context.uc_stack.ss_sp = fiber.stack.data();
-  fiber.context.uc_stack.ss_size = fiber.stack.size();
-  makecontext(&fiber.context, serve_blocks, 0);
+void resume(Fiber& fiber) {
+  running = &fiber;
+  place.thread = fiber.thread;
+  if (_setjmp(scheduler) != 0) return;
+  if (std::exchange(fiber.is_started, true)) _longjmp(fiber.context, 1);
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack.ss_sp = fiber.stack.data();
+  start.uc_stack.ss_size = fiber.stack.size();
+  makecontext(&start, serve_blocks, 0);
+  setcontext(&start);
 }
 
 size_t count_in(State state, std::span<Fiber> fibers) {
@@ -58,11 +76,7 @@ size_t count_in(State state, std::span<Fiber> fibers) {
 /// Runs a warp as far ahead of the others as CUDA could: to a barrier, or to its end.
 const char* run_warp(std::span<Fiber> lanes) {
   while (true) {
-    for (Fiber& lane : lanes) {
-      running = &lane;
-      place.thread = lane.thread;
-      swapcontext(&scheduler, &lane.context);
-    }
+    for (Fiber& lane : lanes) resume(lane);
     const size_t exchanging = count_in(State::kAtExchange, lanes);
     if (exchanging == 0) return nullptr;
     if (exchanging != kWarpThreads) return "only part of a warp reached a shuffle";
@@ -88,26 +102,42 @@ const char* run_block(std::span<Fiber> fibers, bool last_warp_first) {
 
 }  // namespace
 
-const char* run_grid(Extent blocks, Extent threads, const std::function<void()>& kernel) {
-  static const auto pool = std::make_unique<std::array<Fiber, kMostThreads>>();
+const char* run_grid(const Grid& grid, const std::function<void()>& kernel,
+                     std::optional<unsigned> only_block) {
+  static const auto pool = std::make_unique_for_overwrite<Fiber[]>(kMostThreads);
+  const auto& [blocks, threads, shared_bytes] = grid;
   const size_t count = size_t{threads.x} * threads.y;
   if (count == 0 || count > kMostThreads || blocks.x == 0 || blocks.y == 0 ||
-      blocks.y > kMostBlocksAlongY) {
+      blocks.y > kMostBlocksAlongY || shared_bytes > kMostSharedBytes) {
     return "invalid configuration argument";
   }
-  const std::span<Fiber> fibers(pool->data(), count);
-  for (unsigned i = 0; i < count; ++i) start(fibers[i], {i % threads.x, i / threads.x});
+  const std::span<Fiber> fibers(pool.get(), count);
+  for (unsigned i = 0; i < count; ++i) fibers[i].thread = {i % threads.x, i / threads.x};
   running_kernel = &kernel;
   place.threads = threads;
   place.blocks = blocks;
   ++grid_count;
 
-  // The order of the warps alternates, so that a missing barrier shows whichever way it races.
-  for (unsigned block = 0; block < blocks.x * blocks.y; ++block) {
+  constexpr unsigned char kNanByte = 0xff;
+  const std::span<unsigned char> shared(cuda::launch_shared_memory);
+  const auto beyond = shared.subspan(shared_bytes, std::min<size_t>(shared.size() - shared_bytes, 64));
+  const unsigned end = only_block ? *only_block + 1 : blocks.x * blocks.y;
+  for (unsigned block = only_block.value_or(0); block < end; ++block) {
     place.block = {block % blocks.x, block / blocks.x};
-    if (const char* fault = run_block(fibers, block % 2 == 1)) return fault;
+    std::ranges::fill(shared.first(shared_bytes + beyond.size()), kNanByte);
+    // The order of the warps alternates, so that a missing barrier shows whichever way it races.
+    if (const char* fault = run_block(fibers, block % 2 == 1)) {
+      for (Fiber& fiber : fibers) fiber.is_started = false;
+      return fault;
+    }
+    if (std::ranges::count(beyond, kNanByte) != std::ssize(beyond)) return "a write beyond shared memory";
   }
   return nullptr;
+}
+
+std::vector<CompiledKernel>& compiled_kernels() {
+  static std::vector<CompiledKernel> kernels;
+  return kernels;
 }
 
 int64_t grids_run() {

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <vector>
 
 /// CUDA's execution model on one CPU thread: blocks run in turn, and their threads are fibers.
 /// It shows that a kernel's indexing, barriers and arithmetic are right, and nothing of its speed.
@@ -24,8 +26,29 @@ struct Place {
 /// Where the running thread is.
 inline Place place;
 
-/// Runs `kernel` on every thread of a grid. Returns null, or the rule of CUDA's that was broken.
-const char* run_grid(Extent blocks, Extent threads, const std::function<void()>& kernel);
+constexpr size_t kMostSharedBytes = 227 << 10;
+
+struct Grid {
+  Extent blocks;
+  Extent threads;
+  size_t shared_bytes = 0;  ///< those that are sized at the launch
+};
+
+/// Runs `kernel` on every thread of a grid, or of one of its blocks. Returns null, or the rule of
+/// CUDA's that was broken.
+const char* run_grid(const Grid& grid, const std::function<void()>& kernel,
+                     std::optional<unsigned> only_block = {});
+
+/// Gives a kernel a copy of its arguments, which come as CUDA's runtime passes them.
+using BindArguments = std::function<void()> (*)(void** arguments);
+
+struct CompiledKernel {
+  const char* mangled_name;  ///< of a type that has the kernel as its template argument
+  BindArguments bind;
+};
+
+/// Every kernel that some launcher names.
+std::vector<CompiledKernel>& compiled_kernels();
 
 /// How many grids have run.
 int64_t grids_run();
