@@ -80,9 +80,14 @@ TEST(NcclLog, SaysWhySharpIsNotInUse) {
 }
 
 // A call with no communicator logs a warning, and needs no GPU.
+bool is_on_stand_in() {
+  return std::getenv("STAND_IN_FOLDER") != nullptr;
+}
+
 TEST(NcclLog, TheRealLibraryLogsIntoTheCaptureAndOnlyWhileItLasts) {
   const auto count = reinterpret_cast<int (*)(void*, int*)>(::dlsym(RTLD_DEFAULT, "ncclCommCount"));
   if (built_in_nccl() == nullptr || count == nullptr) GTEST_SKIP() << "this build loads no NCCL";
+  if (is_on_stand_in()) GTEST_SKIP() << "the stand-in replaces NCCL";
   const ScopedVariable quiet("NCCL_DEBUG", std::nullopt);
   int ranks = 0;
   for (int round = 0; round < 2; ++round) {
@@ -247,8 +252,10 @@ TEST(Sharp, RanksThatShareAGpuLearnFromNcclsLogThatItIsNotInUse) {
   const std::optional<std::string> level = variable("NCCL_DEBUG");
   const DeviceMesh mesh(world(), {{kShardDim}}, {SharpMode::automatic});
   EXPECT_EQ(mesh.sharp_report().kind, SharpKind::none);
-  EXPECT_THAT(mesh.sharp_report().summary, AllOf(HasSubstr("NCCL chose "), HasSubstr("sockets"),
-                                                 HasSubstr("NCCL_IB_DISABLE=1")));
+  EXPECT_THAT(mesh.sharp_report().summary, HasSubstr("NCCL_IB_DISABLE=1"));
+  if (!is_on_stand_in()) {  // which writes no log
+    EXPECT_THAT(mesh.sharp_report().summary, AllOf(HasSubstr("NCCL chose "), HasSubstr("sockets")));
+  }
   EXPECT_EQ(variable("NCCL_DEBUG"), level);
 
   // The registered path is otherwise taken only with SHARP in use.

@@ -47,6 +47,24 @@ T __shfl_xor_sync(unsigned /*all_lanes*/, T value, int distance) {
   return value;
 }
 
+inline void __syncwarp() {
+  shardwright::emulation::exchange_in_warp(0, 0);
+}
+
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+template <typename Word>
+void __stwb(Word* address, Word value) {
+  shardwright::emulation::check_is_global(address);
+  std::memcpy(address, &value, sizeof(Word));
+}
+
 struct float2 {
   float x;
   float y;
@@ -94,7 +112,8 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
 }
 
 template <typename Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, cudaFuncAttribute /*attribute*/, int /*value*/) {
+cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, cudaFuncAttribute /*attribute*/,
+                                 int /*value*/) {
   return cudaSuccess;
 }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <csetjmp>
+#include <cstdlib>
 #include <memory>
 #include <span>
 #include <utility>
@@ -120,7 +121,8 @@ const char* run_grid(const Grid& grid, const std::function<void()>& kernel,
 
   constexpr unsigned char kNanByte = 0xff;
   const std::span<unsigned char> shared(cuda::launch_shared_memory);
-  const auto beyond = shared.subspan(shared_bytes, std::min<size_t>(shared.size() - shared_bytes, 64));
+  const auto beyond =
+      shared.subspan(shared_bytes, std::min<size_t>(shared.size() - shared_bytes, 64));
   const unsigned end = only_block ? *only_block + 1 : blocks.x * blocks.y;
   for (unsigned block = only_block.value_or(0); block < end; ++block) {
     place.block = {block % blocks.x, block / blocks.x};
@@ -130,7 +132,8 @@ const char* run_grid(const Grid& grid, const std::function<void()>& kernel,
       for (Fiber& fiber : fibers) fiber.is_started = false;
       return fault;
     }
-    if (std::ranges::count(beyond, kNanByte) != std::ssize(beyond)) return "a write beyond shared memory";
+    if (std::ranges::count(beyond, kNanByte) != std::ssize(beyond))
+      return "a write beyond shared memory";
   }
   return nullptr;
 }
@@ -142,6 +145,11 @@ std::vector<CompiledKernel>& compiled_kernels() {
 
 int64_t grids_run() {
   return grid_count;
+}
+
+void check_is_global(const void* address) {
+  const auto first = reinterpret_cast<uintptr_t>(cuda::launch_shared_memory);
+  if (reinterpret_cast<uintptr_t>(address) - first < kMostSharedBytes) std::abort();
 }
 
 void wait_for_block() {

@@ -59,4 +59,7 @@ void wait_for_block();
 /// Returns the `bits` of the lane whose number is this one's xor `distance`. All 32 must call it.
 uint64_t exchange_in_warp(uint64_t bits, int distance);
 
+/// Aborts if `address` is in the block's shared memory, as an instruction for global memory would.
+void check_is_global(const void* address);
+
 }  // namespace shardwright::emulation

@@ -3,6 +3,7 @@
 #include "ops/cuda/add_rows.cu"
 #include "ops/cuda/cross_entropy.cu"
 #include "ops/cuda/fp8.cu"
+#include "ops/cuda/gated_product.cu"
 #include "ops/cuda/rms_norm.cu"
 #include "ops/cuda/rope.cu"
 #include "ops/cuda/swiglu.cu"

@@ -26,12 +26,14 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   return list;
 }
 
-/// Makes CPU tensors at the addresses of CUDA tensors. They own nothing, just as a kernel's pointers.
+/// Makes CPU tensors at the addresses of CUDA tensors. They own nothing, just as a kernel's
+/// pointers.
 class Aliases {
  public:
   at::Tensor operator()(const at::Tensor& x) {
     // Scalars on the CPU go into a kernel by value.
-    if (!x.is_cuda()) return x.dim() > 0 || x.unsafeGetTensorImpl()->is_wrapped_number() ? x : x.clone();
+    if (!x.is_cuda())
+      return x.dim() > 0 || x.unsafeGetTensorImpl()->is_wrapped_number() ? x : x.clone();
     at::Tensor& alias = tensors_[x.unsafeGetTensorImpl()];
     if (alias.defined()) return alias;
     c10::Storage& storage = storages_[x.storage().unsafeGetStorageImpl()];
@@ -39,8 +41,10 @@ class Aliases {
       storage = c10::Storage(c10::Storage::use_byte_size_t(), x.storage().nbytes(),
                              c10::DataPtr(const_cast<void*>(x.storage().data()), at::kCPU));
     }
-    TORCH_CHECK(x.numel() == 0 || storage.data() != nullptr, "a kernel was given a tensor whose storage is freed");
-    alias = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), x.dtype());
+    TORCH_CHECK(x.numel() == 0 || storage.data() != nullptr,
+                "a kernel was given a tensor whose storage is freed");
+    alias = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), x.dtype());
     alias.unsafeGetTensorImpl()->set_sizes_and_strides(x.sizes(), x.strides(), x.storage_offset());
     alias._set_conj(x.is_conj());
     alias._set_neg(x.is_neg());
@@ -56,7 +60,8 @@ class Aliases {
 inline void add_accesses(const at::Tensor& x, bool writes, std::vector<Access>& accesses) {
   if (!x.is_cuda() || x.numel() == 0) return;
   std::vector<std::pair<size_t, size_t>> dimensions;
-  for (int64_t i = 0; i < x.dim(); ++i) dimensions.emplace_back(x.stride(i) * x.itemsize(), x.size(i));
+  for (int64_t i = 0; i < x.dim(); ++i)
+    dimensions.emplace_back(x.stride(i) * x.itemsize(), x.size(i));
   std::sort(dimensions.begin(), dimensions.end());
   std::vector<size_t> starts{0};
   size_t run = x.itemsize();
@@ -69,9 +74,11 @@ inline void add_accesses(const at::Tensor& x, bool writes, std::vector<Access>& 
       run *= size;
       continue;
     }
-    for (size_t i = 0, before = starts.size(); i < before * (size - 1); ++i) starts.push_back(starts[i] + stride);
+    for (size_t i = 0, before = starts.size(); i < before * (size - 1); ++i)
+      starts.push_back(starts[i] + stride);
   }
-  for (const size_t start : starts) accesses.push_back({static_cast<const char*>(x.const_data_ptr()) + start, run, writes});
+  for (const size_t start : starts)
+    accesses.push_back({static_cast<const char*>(x.const_data_ptr()) + start, run, writes});
 }
 
 }  // namespace stand_in

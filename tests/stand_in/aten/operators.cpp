@@ -25,13 +25,17 @@ using c10::DispatchKey;
 using c10::Stack;
 
 /// These get their values from cudaMemcpyAsync or cublasLtMatmul, so they need no help.
-const std::set<std::string> kLeftAlone{"aten::_local_scalar_dense", "aten::resize_", "aten::set_", "aten::_scaled_mm"};
+const std::set<std::string> kLeftAlone{"aten::_local_scalar_dense", "aten::resize_", "aten::set_",
+                                       "aten::_scaled_mm"};
 
-bool writes(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
+bool writes(const c10::Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
 
 void watch_allocator() {
   c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([](const auto& entry) {
-    if (entry.action_ == entry.ALLOC) note_allocation(reinterpret_cast<void*>(entry.addr_), entry.size_);
+    if (entry.action_ == entry.ALLOC)
+      note_allocation(reinterpret_cast<void*>(entry.addr_), entry.size_);
   });
 }
 
@@ -39,17 +43,22 @@ void watch_allocator() {
 uint64_t seed_of(const Stack& arguments) {
   at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator();
   for (const c10::IValue& argument : arguments) {
-    if (argument.isGenerator() && argument.toGenerator().defined()) generator = argument.toGenerator();
+    if (argument.isGenerator() && argument.toGenerator().defined())
+      generator = argument.toGenerator();
   }
   static std::atomic<uint64_t> captured{0};
-  const bool capturing = c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-  return capturing ? ++captured << 16 : generator.current_seed() * 0x9e3779b97f4a7c15 + generator.get_offset();
+  const bool capturing =
+      c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  return capturing ? ++captured << 16
+                   : generator.current_seed() * 0x9e3779b97f4a7c15 + generator.get_offset();
 }
 
 Stack run_on_cpu(const c10::OperatorHandle& op, Stack stack, std::optional<uint64_t> seed) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const at::Tensor state = seed ? generator.get_state() : at::Tensor();
-  const auto restore = c10::make_scope_exit([&] { if (seed) generator.set_state(state); });
+  const auto restore = c10::make_scope_exit([&] {
+    if (seed) generator.set_state(state);
+  });
   if (seed) generator.set_current_seed(*seed);
   for (c10::IValue& argument : stack) {
     if (argument.isGenerator()) argument = c10::IValue();
@@ -62,8 +71,11 @@ Stack run_on_cpu(const c10::OperatorHandle& op, Stack stack, std::optional<uint6
   } catch (const c10::Error&) {
     if (op.schema().is_mutable()) throw;
   }
-  // CUDA takes 16-bit floats in more places than the CPU does, as beside LayerNorm's float statistics.
-  const auto widen = [](const at::Tensor& x) { return x.is_floating_point() && x.itemsize() == 2 ? x.to(at::kFloat) : x; };
+  // CUDA takes 16-bit floats in more places than the CPU does, as beside LayerNorm's float
+  // statistics.
+  const auto widen = [](const at::Tensor& x) {
+    return x.is_floating_point() && x.itemsize() == 2 ? x.to(at::kFloat) : x;
+  };
   for (c10::IValue& argument : stack) argument = map_tensors(argument, widen);
   if (const auto flag = op.schema().argumentIndexWithName("half_to_float")) stack[*flag] = false;
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack);
@@ -85,8 +97,9 @@ void copy_results(const Stack& to, const Stack& from) {
 
 /// Hides the work on aliases from autograd, autocast and Python's modes, in a replayed graph too.
 struct PlainCpu {
-  c10::impl::ForceDispatchKeyGuard keys{c10::DispatchKeySet(DispatchKey::BackendSelect),
-                                        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
+  c10::impl::ForceDispatchKeyGuard keys{
+      c10::DispatchKeySet(DispatchKey::BackendSelect),
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
 };
 
 class Wrapper final : public c10::OperatorKernel {
@@ -131,10 +144,12 @@ class Wrapper final : public c10::OperatorKernel {
     work.launches = launches;
     work.flop = flop_of({op.schema(), arguments, results});
     for (const c10::IValue& result : results) {
-      for_tensors(result, [&](const at::Tensor& x) { if (!is_among(x, arguments)) add_accesses(x, true, work.accesses); });
+      for_tensors(result, [&](const at::Tensor& x) {
+        if (!is_among(x, arguments)) add_accesses(x, true, work.accesses);
+      });
     }
-    work.run = [this, op, inputs = alias(arguments, aliases), outputs = alias(results, aliases), seed,
-                runs = std::make_shared<uint64_t>(0)] {
+    work.run = [this, op, inputs = alias(arguments, aliases), outputs = alias(results, aliases),
+                seed, runs = std::make_shared<uint64_t>(0)] {
       const PlainCpu plain;
       if (substitute_ != nullptr) return substitute_({op.schema(), inputs, outputs});
       copy_results(outputs, run_on_cpu(op, inputs, seed ? std::optional(*seed + (*runs)++) : seed));
@@ -150,24 +165,30 @@ class Wrapper final : public c10::OperatorKernel {
   }
 
   static bool is_among(const at::Tensor& x, const Stack& values) {
-    return std::ranges::any_of(values, [&](const auto& value) { return value.isTensor() && value.toTensor().is_same(x); });
+    return std::ranges::any_of(
+        values, [&](const auto& value) { return value.isTensor() && value.toTensor().is_same(x); });
   }
 
   static Stack alias(Stack values, Aliases& aliases) {
-    for (c10::IValue& value : values) value = map_tensors(value, [&](const at::Tensor& x) { return aliases(x); });
+    for (c10::IValue& value : values)
+      value = map_tensors(value, [&](const at::Tensor& x) { return aliases(x); });
     return values;
   }
 
   Work describe(const c10::OperatorHandle& op, const Stack& arguments) const {
     Work work{name_};
     for (size_t i = 0; i < arguments.size(); ++i) {
-      for_tensors(arguments[i], [&](const at::Tensor& x) { add_accesses(x, writes(op.schema().arguments()[i]), work.accesses); });
+      for_tensors(arguments[i], [&](const at::Tensor& x) {
+        add_accesses(x, writes(op.schema().arguments()[i]), work.accesses);
+      });
     }
     return work;
   }
 
-  /// For an operator whose host code reads the device. It waits for its stream, as the real one does.
-  Stack compute_without_rehearsal(const c10::OperatorHandle& op, const Stack& arguments, std::optional<uint64_t> seed) const {
+  /// For an operator whose host code reads the device. It waits for its stream, as the real one
+  /// does.
+  Stack compute_without_rehearsal(const c10::OperatorHandle& op, const Stack& arguments,
+                                  std::optional<uint64_t> seed) const {
     TORCH_CHECK(settings().has_values, name_, " reads the device, which holds no values");
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     stream.synchronize();
@@ -181,13 +202,17 @@ class Wrapper final : public c10::OperatorKernel {
     submit(stream, std::move(work));
     for (size_t i = 0; i < results.size(); ++i) {
       const c10::Argument& result = op.schema().returns()[i];
-      results[i] = writes(result) ? aliased_argument(op.schema(), result, arguments)
-                                  : map_tensors(results[i], [&](const at::Tensor& x) { return x.to(stream.device(), x.scalar_type(), /*non_blocking=*/true); });
+      results[i] = writes(result)
+                       ? aliased_argument(op.schema(), result, arguments)
+                       : map_tensors(results[i], [&](const at::Tensor& x) {
+                           return x.to(stream.device(), x.scalar_type(), /*non_blocking=*/true);
+                         });
     }
     return results;
   }
 
-  static c10::IValue aliased_argument(const c10::FunctionSchema& schema, const c10::Argument& result, const Stack& arguments) {
+  static c10::IValue aliased_argument(const c10::FunctionSchema& schema,
+                                      const c10::Argument& result, const Stack& arguments) {
     for (size_t i = 0;; ++i) {
       const c10::AliasInfo* info = schema.arguments().at(i).alias_info();
       if (info != nullptr && *info == *result.alias_info()) return arguments[i];
@@ -213,12 +238,15 @@ const bool kInstalled = [] {
     const auto op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::") || kLeftAlone.contains(name.name)) continue;
     // copy_ has one kernel for all devices.
-    if (!op->hasKernelForDispatchKey(DispatchKey::CUDA) && c10::toString(name) != "aten::copy_") continue;
+    if (!op->hasKernelForDispatchKey(DispatchKey::CUDA) && c10::toString(name) != "aten::copy_")
+      continue;
     const auto found = substitutes().find(c10::toString(name));
     const Substitute substitute = found == substitutes().end() ? nullptr : found->second;
     if (substitute == nullptr && !op->hasComputedKernelForDispatchKey(DispatchKey::CPU)) continue;
-    auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Wrapper>(*op, substitute));
-    new auto(dispatcher.registerImpl(name, DispatchKey::CUDA, std::move(kernel), {}, nullptr, "GPU stand-in"));
+    auto kernel =
+        c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Wrapper>(*op, substitute));
+    new auto(dispatcher.registerImpl(name, DispatchKey::CUDA, std::move(kernel), {}, nullptr,
+                                     "GPU stand-in"));
   }
   return true;
 }();

@@ -14,6 +14,14 @@ void added_product(const Call& call) {
                                           call["alpha"].toScalar()));
 }
 
+/// The CPU's takes no integers.
+void histogram(const Call& call) {
+  call.result(0).copy_(
+      call.tensor("self")
+          .to(at::kDouble)
+          .histc(call["bins"].toInt(), call["min"].toScalar(), call["max"].toScalar()));
+}
+
 /// As [rows, width].
 at::Tensor norm_rows(const Call& call, const char* name) {
   const auto width = c10::multiply_integers(call["normalized_shape"].toIntVector());
@@ -27,9 +35,11 @@ void rms_norm_backward(const Call& call) {
   const at::Tensor normed = norm_rows(call, "input").mul(inverse_rms);
   const at::Tensor gradient = norm_rows(call, "grad_out");
   const at::Tensor weighted = gradient.mul(norm_rows(call, "weight"));
-  const at::Tensor of_input = weighted.sub(normed.mul(weighted.mul(normed).mean(1, true))).mul(inverse_rms);
+  const at::Tensor of_input =
+      weighted.sub(normed.mul(weighted.mul(normed).mean(1, true))).mul(inverse_rms);
   if (call.result(0).defined()) call.result(0).copy_(of_input.view_as(call.result(0)));
-  if (call.result(1).defined()) call.result(1).copy_(gradient.mul(normed).sum(0).view_as(call.result(1)));
+  if (call.result(1).defined())
+    call.result(1).copy_(gradient.mul(normed).sum(0).view_as(call.result(1)));
 }
 
 }  // namespace
@@ -42,6 +52,7 @@ const std::map<std::string, Substitute>& substitutes() {
       {"aten::bmm.dtype_out", product},
       {"aten::addmm.dtype", added_product},
       {"aten::addmm.dtype_out", added_product},
+      {"aten::histc", histogram},
       {"aten::_fused_rms_norm_backward", rms_norm_backward},
       {"aten::_flash_attention_forward", attention_forward},
       {"aten::_flash_attention_backward", attention_backward},

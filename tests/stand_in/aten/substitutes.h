@@ -24,7 +24,9 @@ struct Call {
   at::Tensor tensor(const char* name) const { return tensor_in((*this)[name]); }
   at::Tensor result(size_t index) const { return tensor_in(results[index]); }
 
-  static at::Tensor tensor_in(const c10::IValue& x) { return x.isTensor() ? x.toTensor() : at::Tensor(); }
+  static at::Tensor tensor_in(const c10::IValue& x) {
+    return x.isTensor() ? x.toTensor() : at::Tensor();
+  }
 };
 
 /// Fills the results of an operator that has no CPU kernel.

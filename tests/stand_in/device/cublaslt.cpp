@@ -22,7 +22,8 @@ template <typename T>
 T read(const char* getter_name, void* descriptor, int attribute) {
   // Python loads the library privately, so a plain call would not find it.
   static void* const library = dlopen("libcublasLt.so.13", RTLD_LAZY | RTLD_NOLOAD);
-  const auto getter = reinterpret_cast<int (*)(void*, int, void*, size_t, size_t*)>(dlsym(library, getter_name));
+  const auto getter =
+      reinterpret_cast<int (*)(void*, int, void*, size_t, size_t*)>(dlsym(library, getter_name));
   T value{};
   size_t written;
   if (getter(descriptor, attribute, &value, sizeof(value), &written) != CUBLAS_STATUS_SUCCESS) {
@@ -77,7 +78,8 @@ struct Matrix {
   std::vector<float> widened(bool by_columns) const {
     std::vector<float> values(rows * columns);
     for (int64_t j = 0; j < columns; ++j) {
-      for (int64_t i = 0; i < rows; ++i) values[by_columns ? j * rows + i : i * columns + j] = get(i, j);
+      for (int64_t i = 0; i < rows; ++i)
+        values[by_columns ? j * rows + i : i * columns + j] = get(i, j);
     }
     return values;
   }
@@ -97,15 +99,17 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatmulPreference_t, int wanted,
-                                              cublasLtMatmulHeuristicResult_t* results, int* count) {
+                                              cublasLtMatmulHeuristicResult_t* results,
+                                              int* count) {
   *count = std::min(wanted, 2);
   std::fill_n(results, *count, cublasLtMatmulHeuristicResult_t{});
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t,
                                        cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                       cublasLtMatrixLayout_t, const cublasLtMatmulAlgo_t*,
+                                       cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                       const cublasLtMatmulAlgo_t*,
                                        cublasLtMatmulHeuristicResult_t* result) {
   *result = {};
   return CUBLAS_STATUS_SUCCESS;
@@ -119,7 +123,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
                               void* workspace, size_t workspace_bytes, cudaStream_t stream) {
   const Matrix a = Matrix::of(a_data, a_layout), b = Matrix::of(b_data, b_layout);
   const Matrix c = Matrix::of(c_data, c_layout), d = Matrix::of(d_data, d_layout);
-  const bool computable = (a.is_fp8() || a.type == CUDA_R_16BF) && (d.type == CUDA_R_32F || d.type == CUDA_R_16BF) &&
+  const bool computable = (a.is_fp8() || a.type == CUDA_R_16BF) &&
+                          (d.type == CUDA_R_32F || d.type == CUDA_R_16BF) &&
                           read<int>(operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE) == 0;
   if (!computable || Rehearsal::current() != nullptr) {
     submit_opaque("this cublasLtMatmul");
@@ -128,17 +133,21 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
 
   const bool transposes_a = read<int>(operation, CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T;
   const bool transposes_b = read<int>(operation, CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_T;
-  if (a.is_fp8() && !is_supported_in_fp8(a, b, d, transposes_a && !transposes_b)) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (a.is_fp8() && !is_supported_in_fp8(a, b, d, transposes_a && !transposes_b))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   const int64_t inner = transposes_a ? a.rows : a.columns;
   if (inner != (transposes_b ? b.columns : b.rows) || a.rows * a.columns != d.rows * inner ||
       b.rows * b.columns != d.columns * inner || a.stride < a.rows || b.stride < b.rows) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
 
-  const auto scale = [&](auto attribute) { return Matrix{read<void*>(operation, attribute), CUDA_R_32F, 1, 1, 1}; };
+  const auto scale = [&](auto attribute) {
+    return Matrix{read<void*>(operation, attribute), CUDA_R_32F, 1, 1, 1};
+  };
   const Matrix a_scale = scale(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER);
   const Matrix b_scale = scale(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER);
-  const bool has_bias = read<int>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS;
+  const bool has_bias =
+      read<int>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS;
   const Matrix bias{has_bias ? read<void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER) : nullptr,
                     CUDA_R_16BF, d.rows, 1, d.rows};
   const int bias_type = read<int>(operation, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
@@ -146,12 +155,14 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
 
   const float keep = *static_cast<const float*>(beta);
   const auto multiply = [=, factor = *static_cast<const float*>(alpha)] {
-    const float total_factor = factor * (a_scale.data ? a_scale.get(0, 0) : 1) * (b_scale.data ? b_scale.get(0, 0) : 1);
+    const float total_factor =
+        factor * (a_scale.data ? a_scale.get(0, 0) : 1) * (b_scale.data ? b_scale.get(0, 0) : 1);
     const std::vector<float> left = a.widened(transposes_a), right = b.widened(!transposes_b);
     for (int64_t j = 0; j < d.columns; ++j) {
       for (int64_t i = 0; i < d.rows; ++i) {
         const float* row = left.data() + i * inner;
-        float sum = total_factor * std::transform_reduce(row, row + inner, right.data() + j * inner, 0.0F);
+        float sum =
+            total_factor * std::transform_reduce(row, row + inner, right.data() + j * inner, 0.0F);
         sum += (keep != 0 ? keep * c.get(i, j) : 0) + (has_bias ? bias.get(i, 0) : 0);
         if (d.type == CUDA_R_32F) d.at<float>(i, j) = sum;
         if (d.type == CUDA_R_16BF) d.at<c10::BFloat16>(i, j) = sum;
@@ -160,8 +171,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
   };
   // One byte of the workspace shows a race for it, and adds nothing to the counts.
   submit(stream, {.name = "cublasLtMatmul",
-                  .accesses = {a.access(false), b.access(false), keep != 0 ? c.access(false) : Access{},
-                               a_scale.access(false), b_scale.access(false), bias.access(false), d.access(true),
+                  .accesses = {a.access(false),
+                               b.access(false),
+                               keep != 0 ? c.access(false) : Access{},
+                               a_scale.access(false),
+                               b_scale.access(false),
+                               bias.access(false),
+                               d.access(true),
                                {workspace, std::min<size_t>(workspace_bytes, 1), true}},
                   .run = multiply,
                   .flop = 2.0 * double(d.rows * d.columns * inner)});

@@ -10,7 +10,9 @@ namespace {
 
 int anything;
 
-CUresult not_supported() { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult not_supported() {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
 
 template <typename Handle>
 CUresult give(Handle* handle) {
@@ -40,7 +42,9 @@ CUresult cuGetErrorString(CUresult, const char** text) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuCtxGetCurrent(CUcontext* context) { return give(context); }
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return give(context);
+}
 
 CUresult cuDeviceGet(CUdevice* device, int index) {
   *device = index;
@@ -54,20 +58,27 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 
 // Virtual memory, for expandable segments. The handle of an allocation is its size.
 
-CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr,
+                             unsigned long long) {
   *address = reinterpret_cast<CUdeviceptr>(stand_in::reserve_addresses(bytes));
   return *address != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-CUresult cuMemAddressFree(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
-CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) { return CUDA_SUCCESS; }
+CUresult cuMemAddressFree(CUdeviceptr, size_t) {
+  return CUDA_SUCCESS;
+}
+CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
+  return CUDA_SUCCESS;
+}
 
-CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*, CUmemAllocationGranularity_flags) {
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*,
+                                       CUmemAllocationGranularity_flags) {
   *bytes = stand_in::kPageBytes;
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*, unsigned long long) {
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
+                     unsigned long long) {
   *handle = bytes;
   return stand_in::charge(bytes) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
@@ -77,7 +88,8 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t, CUmemGenericAllocationHandle,
+                  unsigned long long) {
   stand_in::map_addresses(reinterpret_cast<void*>(address), bytes);
   return CUDA_SUCCESS;
 }
@@ -88,8 +100,12 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
 }
 
 // Some operators, such as prod and erfinv, compile their kernels when first called.
-CUresult cuModuleLoadData(CUmodule* module, const void*) { return give(module); }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) { return give(function); }
+CUresult cuModuleLoadData(CUmodule* module, const void*) {
+  return give(module);
+}
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
+  return give(function);
+}
 
 CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         unsigned, CUstream, void**, void**) {

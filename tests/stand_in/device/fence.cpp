@@ -22,7 +22,8 @@ struct Fences {
     set(device, openers > 0 ? kOpen : PROT_NONE);
     for (const bool writes : {false, true}) {
       for (const Pinned& pages : pinned) {
-        if (pages.writes == writes) set(pages, openers > 0 ? kOpen : writes ? PROT_NONE : PROT_READ);
+        if (pages.writes == writes)
+          set(pages, openers > 0 ? kOpen : writes ? PROT_NONE : PROT_READ);
       }
     }
   }
@@ -40,7 +41,9 @@ struct Fences {
 
 /// Returning repeats the fault, under the earlier handler.
 void explain_fault(int, siginfo_t* fault, void*) {
-  const auto holds = [&](const Access& pages) { return uintptr_t(fault->si_addr) - uintptr_t(pages.address) < pages.bytes; };
+  const auto holds = [&](const Access& pages) {
+    return uintptr_t(fault->si_addr) - uintptr_t(pages.address) < pages.bytes;
+  };
   sigaction(SIGSEGV, &earlier_handler, nullptr);
   if (holds(the<Fences>().device)) report_fault("the host touched device memory");
   if (std::ranges::any_of(the<Fences>().pinned, holds)) {

@@ -80,16 +80,24 @@ cudaError_t launch(const void* address, const cudaLaunchConfig_t& config, void**
   static auto* const make_work = reinterpret_cast<decltype(&stand_in_own_kernel)>(
       dlsym(load_sibling("libstand_in_kernels.so"), "stand_in_own_kernel"));
   Work work;
-  make_work({kernel.name, {{grid.x, grid.y}, {block.x, block.y}, config.dynamicSmemBytes}, arguments}, work);
+  make_work(
+      {kernel.name, {{grid.x, grid.y}, {block.x, block.y}, config.dynamicSmemBytes}, arguments},
+      work);
   submit(config.stream, std::move(work));
   return cudaSuccess;
 }
 
 }  // namespace
 
-Rehearsal::Rehearsal() { rehearsal = this; }
-Rehearsal::~Rehearsal() { rehearsal = nullptr; }
-Rehearsal* Rehearsal::current() { return rehearsal; }
+Rehearsal::Rehearsal() {
+  rehearsal = this;
+}
+Rehearsal::~Rehearsal() {
+  rehearsal = nullptr;
+}
+Rehearsal* Rehearsal::current() {
+  return rehearsal;
+}
 
 void stand_in::submit_opaque(const char* name) {
   if (rehearsal == nullptr) {
@@ -100,7 +108,9 @@ void stand_in::submit_opaque(const char* name) {
 
 extern "C" {
 
-void** __cudaRegisterFatBinary(void* binary) { return static_cast<void**>(binary); }
+void** __cudaRegisterFatBinary(void* binary) {
+  return static_cast<void**>(binary);
+}
 void __cudaRegisterFatBinaryEnd(void**) {}
 void __cudaUnregisterFatBinary(void**) {}
 void __cudaRegisterVar() {}
@@ -141,7 +151,8 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
   return launch(kernel, {grid, block, shared, stream, nullptr, 0}, arguments);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                void** arguments) {
   return launch(kernel, *config, arguments);
 }
 

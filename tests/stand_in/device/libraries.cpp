@@ -7,13 +7,21 @@
 #include "stand_in/device/settings.h"
 
 #define SUCCEEDS(name) \
-  int name() { return 0; }
-#define GIVES_HANDLE(name) \
-  int name(void** handle) { return *handle = &anything, 0; }
-#define GIVES_ZERO(name) \
-  int name(void*, int* value) { return *value = 0; }
-#define LAUNCHES(name) \
-  int name() { return stand_in::submit_opaque(#name), 0; }
+  int name() {         \
+    return 0;          \
+  }
+#define GIVES_HANDLE(name)         \
+  int name(void** handle) {        \
+    return *handle = &anything, 0; \
+  }
+#define GIVES_ZERO(name)        \
+  int name(void*, int* value) { \
+    return *value = 0;          \
+  }
+#define LAUNCHES(name)                        \
+  int name() {                                \
+    return stand_in::submit_opaque(#name), 0; \
+  }
 
 static int anything;
 

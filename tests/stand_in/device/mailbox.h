@@ -29,7 +29,8 @@ class Mailbox {
     std::filesystem::rename(path + ".part", path);
   }
 
-  /// Throws if the sender's label differs: real NCCL would hang or scramble the data.
+  /// If the sender's label differs, real NCCL would hang or scramble the data. This hangs long
+  /// enough for a watchdog to speak, and then throws.
   void receive(int from, const std::string& label, void* data, size_t bytes) {
     const std::string path = path_of(from, rank_, received_[from]++);
     for (int polls = 0; access(path.c_str(), F_OK) != 0; ++polls) {
@@ -40,7 +41,10 @@ class Mailbox {
     std::filesystem::remove(path);
     std::string theirs;
     std::getline(file, theirs);
-    if (theirs != label) fail(from, label, theirs);
+    for (int polls = 0; theirs != label; ++polls) {
+      if (closed_ || polls > kPollsAtAMismatch) fail(from, label, theirs);
+      usleep(500);
+    }
     file.read(static_cast<char*>(data), bytes);
   }
 
@@ -48,6 +52,8 @@ class Mailbox {
 
  private:
   static constexpr int kMostPolls = 1'200'000;  // ten minutes or more
+
+  static constexpr int kPollsAtAMismatch = 10'000;
 
   std::string path_of(int from, int to, int number) const {
     return (std::ostringstream() << prefix_ << '-' << from << '-' << to << '-' << number).str();

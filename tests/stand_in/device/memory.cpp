@@ -43,7 +43,8 @@ void* map_host_memory(size_t bytes) {
   static const int pages = memfd_create("stand-in", MFD_CLOEXEC);
   if (ftruncate(pages, kStretchBytes) != 0) return block;
   for (size_t at = 0; at + kStretchBytes <= bytes; at += kStretchBytes) {
-    mmap(static_cast<char*>(block) + at, kStretchBytes, kOpen, MAP_SHARED | MAP_FIXED | MAP_POPULATE, pages, 0);
+    mmap(static_cast<char*>(block) + at, kStretchBytes, kOpen,
+         MAP_SHARED | MAP_FIXED | MAP_POPULATE, pages, 0);
   }
   return block;
 }
@@ -63,7 +64,9 @@ cudaError_t pin(void* address, size_t bytes, bool padded) {
   return cudaSuccess;
 }
 
-bool is_pageable(const void* address) { return !is_device_memory(address) && !pinned_block(address); }
+bool is_pageable(const void* address) {
+  return !is_device_memory(address) && !pinned_block(address);
+}
 
 }  // namespace
 
@@ -72,7 +75,8 @@ Access stand_in::pinned_pages_of(Access access) {
   if (!block) return {};
   const uintptr_t first = round_up(uintptr_t(access.address), kHostPageBytes);
   uintptr_t end = uintptr_t(access.address) + access.bytes;
-  end = block->padded && end == block->end ? round_up(end, kHostPageBytes) : end - end % kHostPageBytes;
+  end = block->padded && end == block->end ? round_up(end, kHostPageBytes)
+                                           : end - end % kHostPageBytes;
   return {reinterpret_cast<void*>(first), std::max(first, end) - first, access.writes};
 }
 
@@ -101,7 +105,9 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return cudaSuccess;
 }
 
-cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned) { return pin(address, bytes, false); }
+cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned) {
+  return pin(address, bytes, false);
+}
 
 cudaError_t cudaHostUnregister(void* address) {
   if (const cudaError_t error = cudaDeviceSynchronize()) return error;

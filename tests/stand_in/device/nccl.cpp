@@ -51,15 +51,24 @@ ncclResult_t enqueue(Call call) {
 template <typename Body>
 auto with_type(ncclDataType_t type, const Body& body) {
   switch (type) {
-    case ncclInt8: return body(int8_t{});
-    case ncclUint8: return body(uint8_t{});
-    case ncclInt32: return body(int32_t{});
-    case ncclInt64: return body(int64_t{});
-    case ncclFloat16: return body(c10::Half{});
-    case ncclBfloat16: return body(c10::BFloat16{});
-    case ncclFloat32: return body(float{});
-    case ncclFloat64: return body(double{});
-    default: throw std::runtime_error("the GPU stand-in lacks this NCCL type");
+    case ncclInt8:
+      return body(int8_t{});
+    case ncclUint8:
+      return body(uint8_t{});
+    case ncclInt32:
+      return body(int32_t{});
+    case ncclInt64:
+      return body(int64_t{});
+    case ncclFloat16:
+      return body(c10::Half{});
+    case ncclBfloat16:
+      return body(c10::BFloat16{});
+    case ncclFloat32:
+      return body(float{});
+    case ncclFloat64:
+      return body(double{});
+    default:
+      throw std::runtime_error("the GPU stand-in lacks this NCCL type");
   }
 }
 
@@ -69,7 +78,9 @@ size_t bytes_of(size_t count, ncclDataType_t type) {
 }
 
 std::string label_of(const char* name, size_t count, ncclDataType_t type, int detail = 0) {
-  return (std::ostringstream() << name << "(count " << count << ", type " << type << ", " << detail << ')').str();
+  return (std::ostringstream() << name << "(count " << count << ", type " << type << ", " << detail
+                               << ')')
+      .str();
 }
 
 /// Rounds after each rank, as a ring does.
@@ -80,7 +91,10 @@ void reduce(T* total, const T* parts, size_t count, int ranks, ncclRedOp_t op) {
     T a = parts[i];
     for (int rank = 1; rank < ranks; ++rank) {
       const T b = parts[rank * count + i];
-      a = op == ncclMax ? std::max(a, b) : op == ncclMin ? std::min(a, b) : op == ncclProd ? T(a * b) : T(a + b);
+      a = op == ncclMax    ? std::max(a, b)
+          : op == ncclMin  ? std::min(a, b)
+          : op == ncclProd ? T(a * b)
+                           : T(a + b);
     }
     total[i] = op == ncclAvg ? T(a / ranks) : a;
   }
@@ -103,13 +117,15 @@ struct Collective {
     const bool sends = sender == kEveryone || sender == comm->rank;
     const auto send = [=, *this] {
       for (int to = 0; sends && to < comm->size; ++to) {
-        comm->collectives.send(to, label, static_cast<const char*>(input) + scatters * to * bytes, bytes);
+        comm->collectives.send(to, label, static_cast<const char*>(input) + scatters * to * bytes,
+                               bytes);
       }
     };
     const auto receive = [=, *this] {
       std::vector<char> parts(senders * bytes);
       for (int i = 0; i < senders; ++i) {
-        comm->collectives.receive(sender == kEveryone ? i : sender, label, parts.data() + i * bytes, bytes);
+        comm->collectives.receive(sender == kEveryone ? i : sender, label, parts.data() + i * bytes,
+                                  bytes);
       }
       if (!reduces) return void(std::copy(parts.begin(), parts.end(), static_cast<char*>(output)));
       with_type(type, [&]<typename T>(T) {
@@ -145,8 +161,13 @@ ncclResult_t ncclGroupEnd() {
     count_event("NCCL message");
     if (call.send.run) submit(call.stream, call.send);
   }
-  for (const Call& call : calls) {
-    if (call.receive.run) submit(call.stream, call.receive);
+  try {
+    for (const Call& call : calls) {
+      if (call.receive.run) submit(call.stream, call.receive);
+    }
+  } catch (...) {  // aborting a communicator waits for its kernels to end
+    for (const Call& call : calls) cudaStreamSynchronize(call.stream);
+    throw;
   }
   return ncclSuccess;
 }
@@ -158,12 +179,14 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
 
 ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream) {
-  return Collective{.name = "ncclAlltoAll", .scatters = true}(input, output, count, type, comm, stream);
+  return Collective{.name = "ncclAlltoAll", .scatters = true}(input, output, count, type, comm,
+                                                              stream);
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return Collective{.name = "ncclAllReduce", .reduces = true, .op = op}(input, output, count, type, comm, stream);
+  return Collective{.name = "ncclAllReduce", .reduces = true, .op = op}(input, output, count, type,
+                                                                        comm, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
@@ -174,7 +197,8 @@ ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, nc
 
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
-  return Collective{.name = "ncclBroadcast", .sender = root}(input, output, count, type, comm, stream);
+  return Collective{.name = "ncclBroadcast", .sender = root}(input, output, count, type, comm,
+                                                             stream);
 }
 
 ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
@@ -185,14 +209,18 @@ ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, 
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
   const size_t bytes = bytes_of(count, type);
-  const auto send = [=] { comm->pairs.send(peer, label_of("ncclSend/Recv", count, type), data, bytes); };
+  const auto send = [=] {
+    comm->pairs.send(peer, label_of("ncclSend/Recv", count, type), data, bytes);
+  };
   return enqueue({stream, {"ncclSend", {{data, bytes, false}}, send, 0}, {}});
 }
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   const size_t bytes = bytes_of(count, type);
-  const auto receive = [=] { comm->pairs.receive(peer, label_of("ncclSend/Recv", count, type), data, bytes); };
+  const auto receive = [=] {
+    comm->pairs.receive(peer, label_of("ncclSend/Recv", count, type), data, bytes);
+  };
   return enqueue({stream, {}, {"ncclRecv", {{data, bytes, true}}, receive, 0}});
 }
 
@@ -215,7 +243,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* comm, ncclConfig_t*) {
   const std::array<int, 3> ours{color, key, parent->rank};
-  for (int to = 0; to < parent->size; ++to) parent->collectives.send(to, "ncclCommSplit", &ours, sizeof(ours));
+  for (int to = 0; to < parent->size; ++to)
+    parent->collectives.send(to, "ncclCommSplit", &ours, sizeof(ours));
   int size = 0;
   int rank = 0;
   for (int from = 0; from < parent->size; ++from) {
@@ -224,7 +253,8 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* co
     size += theirs[0] == color;
     rank += theirs[0] == color && theirs < ours;
   }
-  const std::string name = parent->name + '.' + std::to_string(parent->splits++) + '.' + std::to_string(color);
+  const std::string name =
+      parent->name + '.' + std::to_string(parent->splits++) + '.' + std::to_string(color);
   return answer(comm, color == NCCL_SPLIT_NOCOLOR ? nullptr : new ncclComm(name, size, rank));
 }
 
@@ -234,12 +264,30 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclSuccess; }
-ncclResult_t ncclCommDestroy(ncclComm_t) { return ncclSuccess; }
-ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return answer(size, comm->size); }
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return answer(rank, comm->rank); }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return answer(error, ncclSuccess); }
-ncclResult_t ncclCommRegister(ncclComm_t, void* data, size_t, void** handle) { return answer(handle, data); }
-ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
-ncclResult_t ncclMemAlloc(void** data, size_t bytes) { return cudaMalloc(data, bytes) ? ncclSystemError : ncclSuccess; }
-ncclResult_t ncclMemFree(void* data) { return cudaFree(data) ? ncclSystemError : ncclSuccess; }
+ncclResult_t ncclCommFinalize(ncclComm_t) {
+  return ncclSuccess;
+}
+ncclResult_t ncclCommDestroy(ncclComm_t) {
+  return ncclSuccess;
+}
+ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
+  return answer(size, comm->size);
+}
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  return answer(rank, comm->rank);
+}
+ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
+  return answer(error, ncclSuccess);
+}
+ncclResult_t ncclCommRegister(ncclComm_t, void* data, size_t, void** handle) {
+  return answer(handle, data);
+}
+ncclResult_t ncclCommDeregister(ncclComm_t, void*) {
+  return ncclSuccess;
+}
+ncclResult_t ncclMemAlloc(void** data, size_t bytes) {
+  return cudaMalloc(data, bytes) ? ncclSystemError : ncclSuccess;
+}
+ncclResult_t ncclMemFree(void* data) {
+  return cudaFree(data) ? ncclSystemError : ncclSuccess;
+}

@@ -57,14 +57,28 @@ bool stand_in::has_context(int device) {
   return (contexts >> device & 1) != 0;
 }
 
-cudaError_t stand_in::fail(cudaError_t error) { return last_error = error; }
+cudaError_t stand_in::fail(cudaError_t error) {
+  return last_error = error;
+}
 
-cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
-cudaError_t cudaPeekAtLastError() { return last_error; }
-cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
-cudaError_t cudaRuntimeGetVersion(int* version) { return answer(version, CUDART_VERSION); }
-cudaError_t cudaGetDeviceCount(int* count) { return answer(count, kDevices); }
-cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0); }
+cudaError_t cudaGetLastError() {
+  return std::exchange(last_error, cudaSuccess);
+}
+cudaError_t cudaPeekAtLastError() {
+  return last_error;
+}
+cudaError_t cudaDriverGetVersion(int* version) {
+  return answer(version, CUDART_VERSION);
+}
+cudaError_t cudaRuntimeGetVersion(int* version) {
+  return answer(version, CUDART_VERSION);
+}
+cudaError_t cudaGetDeviceCount(int* count) {
+  return answer(count, kDevices);
+}
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
+  return answer(can, 0);
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* result, int) {
   return answer(result, stand_in::settings().card);

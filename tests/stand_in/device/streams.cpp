@@ -1,5 +1,6 @@
 // Streams, events and graphs. Work runs at once, but is only taken for done when the program has
-// made sure of it: the slowest GPU that CUDA allows. Streams are non-blocking, as all of torch's are.
+// made sure of it: the slowest GPU that CUDA allows. Streams are non-blocking, as all of torch's
+// are.
 
 #include <atomic>
 #include <chrono>
@@ -147,7 +148,8 @@ void run_or_capture(cudaStream_t handle, Work work, bool launched) {
     device->last_work = Time::now();
     if (settings().has_values) {
       for (const Access& access : work.accesses) {
-        if (!is_device_memory(access.address)) fence_pinned_memory(access, stream.id, stream.clock.at(stream.id));
+        if (!is_device_memory(access.address))
+          fence_pinned_memory(access, stream.id, stream.clock.at(stream.id));
       }
       running.emplace(work.name, stream);
     }
@@ -171,7 +173,8 @@ void stand_in::add_late_accesses(std::vector<Access> accesses) {
 void stand_in::note_allocation(const void* address, size_t bytes) {
   const Device device;
   device->history.note_allocation(address, bytes);
-  for (const auto& [id, capture] : device->captures) capture->history.note_allocation(address, bytes);
+  for (const auto& [id, capture] : device->captures)
+    capture->history.note_allocation(address, bytes);
 }
 
 bool stand_in::capture_forbids_unsafe_calls() {
@@ -179,7 +182,8 @@ bool stand_in::capture_forbids_unsafe_calls() {
   const Device device;
   for (const auto& [id, capture] : device->captures) {
     if (capture->mode == cudaStreamCaptureModeRelaxed) continue;
-    const bool global = capture->mode == cudaStreamCaptureModeGlobal && thread_mode == capture->mode;
+    const bool global =
+        capture->mode == cudaStreamCaptureModeGlobal && thread_mode == capture->mode;
     if (global || capture->thread == std::this_thread::get_id()) {
       return Device::spoil(capture, cudaErrorStreamCaptureUnsupported);
     }
@@ -211,7 +215,9 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int pri
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamDestroy(cudaStream_t) {
+  return cudaSuccess;
+}
 
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
   *priority = Device().stream(stream).priority;
@@ -255,7 +261,9 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, 0); }
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  return cudaEventCreateWithFlags(event, 0);
+}
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete event;
@@ -309,7 +317,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mo
   if (&stream != handle) return fail(cudaErrorStreamCaptureUnsupported);
   if (stream.capture) return fail(cudaErrorIllegalState);
   const unsigned long long id = ++device->captures_begun;
-  device->captures[id] = stream.capture = new CUgraph_st{id, mode, std::this_thread::get_id(), handle};
+  device->captures[id] = stream.capture =
+      new CUgraph_st{id, mode, std::this_thread::get_id(), handle};
   return cudaSuccess;
 }
 

@@ -59,7 +59,7 @@ size_t sample_bytes(const Grid& grid, const std::function<void()>& kernel) {
   const OpenMemory open;
   const size_t blocks = size_t{grid.blocks.x} * grid.blocks.y;
   for (unsigned sample = 0; sample < kSampledBlocks; ++sample) {
-    run_grid(grid, kernel, (2 * sample + 1) * blocks / (2 * kSampledBlocks));
+    run_grid(grid, kernel, (3 * sample + 1) * blocks / (3 * kSampledBlocks));
   }
   const Trace trace = take_trace();
   for (const Access& access : trace.accesses) {
@@ -77,7 +77,9 @@ void stand_in_own_kernel(const OwnLaunch& launch, Work& work) {
   const std::function<void()> kernel = known.bind(launch.arguments);
   const auto moved = std::make_shared<std::optional<size_t>>();
   work.name = known.name;
-  work.estimate_bytes = [=] { return *moved ? **moved : moved->emplace(sample_bytes(grid, kernel)); };
+  work.estimate_bytes = [=] {
+    return *moved ? **moved : moved->emplace(sample_bytes(grid, kernel));
+  };
   work.run = [=, &known] {
     const std::lock_guard lock(grid_mutex);
     if (const char* fault = run_grid(grid, kernel)) report_fault(known.name + ": " + fault);

@@ -14,6 +14,7 @@ struct OwnLaunch {
 };
 
 /// Makes `work` run the same kernel as the host's compiler built it.
-extern "C" [[gnu::visibility("default")]] void stand_in_own_kernel(const OwnLaunch& launch, Work& work);
+extern "C" [[gnu::visibility("default")]] void stand_in_own_kernel(const OwnLaunch& launch,
+                                                                   Work& work);
 
 }  // namespace stand_in

@@ -29,7 +29,8 @@ std::array<std::array<Page, 256>, 2> recent;
 Trace trace;
 
 void append(std::vector<Access>& runs, const Access& next) {
-  const size_t distance = runs.empty() ? 0 : uintptr_t(next.address) - uintptr_t(runs.back().address);
+  const size_t distance =
+      runs.empty() ? 0 : uintptr_t(next.address) - uintptr_t(runs.back().address);
   if (runs.empty() || runs.back().writes != next.writes || distance > runs.back().bytes) {
     runs.push_back(next);
   } else {
@@ -62,7 +63,8 @@ void touch(const void* address, size_t bytes, bool writes) {
     page.number = number;
     page.is_used = true;
     const size_t count = std::min(end - at, kWordBits - at % kWordBits);
-    page.touched[at % kPageBytes / kWordBits] |= ~uint64_t{0} >> (kWordBits - count) << at % kWordBits;
+    page.touched[at % kPageBytes / kWordBits] |= ~uint64_t{0} >> (kWordBits - count)
+                                                                     << at % kWordBits;
     at += count;
   }
 }
@@ -73,27 +75,42 @@ Trace take_trace() {
   for (const bool writes : {false, true}) {
     for (Page& page : recent[writes]) flush(page, writes);
   }
-  std::ranges::sort(trace.accesses, {}, [](const Access& x) { return std::tuple(x.writes, x.address); });
+  std::ranges::sort(trace.accesses, {},
+                    [](const Access& x) { return std::tuple(x.writes, x.address); });
   Trace merged{{}, trace.bytes};
   for (const Access& access : trace.accesses) append(merged.accesses, access);
   trace = {};
   return merged;
 }
 
-#define HOOKS(size)                                                       \
-  void __tsan_read##size(void* at) { touch(at, size, false); }            \
-  void __tsan_write##size(void* at) { touch(at, size, true); }            \
-  void __tsan_unaligned_read##size(void* at) { touch(at, size, false); }  \
-  void __tsan_unaligned_write##size(void* at) { touch(at, size, true); }
+#define HOOKS(size)                             \
+  void __tsan_read##size(void* at) {            \
+    touch(at, size, false);                     \
+  }                                             \
+  void __tsan_write##size(void* at) {           \
+    touch(at, size, true);                      \
+  }                                             \
+  void __tsan_unaligned_read##size(void* at) {  \
+    touch(at, size, false);                     \
+  }                                             \
+  void __tsan_unaligned_write##size(void* at) { \
+    touch(at, size, true);                      \
+  }
 
 extern "C" {
 // clang-format off
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-// clang-format on
+    // clang-format on
 
-void __tsan_read_range(void* at, size_t bytes) { touch(at, bytes, false); }
-void __tsan_write_range(void* at, size_t bytes) { touch(at, bytes, true); }
-char __tsan_atomic8_load(const volatile char* at, int) { return *at; }  // of a static's guard
+    void __tsan_read_range(void* at, size_t bytes) {
+  touch(at, bytes, false);
+}
+void __tsan_write_range(void* at, size_t bytes) {
+  touch(at, bytes, true);
+}
+char __tsan_atomic8_load(const volatile char* at, int) {
+  return *at;
+}  // of a static's guard
 void __tsan_init() {}
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
