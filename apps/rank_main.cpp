@@ -2,6 +2,7 @@
 
 #include <iostream>
 
+#include "base/gpu.h"
 #include "comm/fake.h"
 #include "comm/watchdog.h"
 #include "shardwright/base/log.h"
@@ -27,6 +28,7 @@ World join(const nlohmann::json& job, Front& front) {
       job.contains("fake")
           ? fake_world(job["fake"].at("ranks"), device, job["fake"].at("like_gloo"))
           : World::join(device, std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+  if (world.device.is_cuda()) check_kernels_exist(world.device.index());
   // All ranks log the same things.
   set_log_sink([&front, is_first = world.rank == 0](LogLevel level, std::string_view message) {
     if (is_first)
@@ -101,6 +103,9 @@ void run(Front& front) {
       trainer.emplace(Job::from_json(job), world, front);
       const double setup_seconds = now_seconds() - started;
       outcome = trainer->run();
+      if (world.rank == 0 && world.device.is_cuda()) {
+        front.send("allocator", {{"peak_reserved_bytes", peak_reserved_bytes(world.device)}});
+      }
       if (is_fake(world)) front.send("fake", describe_fake_run(world, setup_seconds));
     }
     // A rank that left early would close connections that the others still read from.

@@ -9,12 +9,3 @@ target_link_libraries(attention_balance PRIVATE shardwright_ops)
 add_executable(guard_benchmark EXCLUDE_FROM_ALL guards.cpp)
 shardwright_use_flags(guard_benchmark)
 target_link_libraries(guard_benchmark PRIVATE shardwright_train)
-
-if(SHARDWRIGHT_TESTS)
-  add_custom_target(check_kernels
-    COMMAND kernels_test --gtest_brief=1
-    COMMAND ops_test --gtest_brief=1
-    COMMAND adamw_update_test --gtest_brief=1
-    COMMAND kernel_benchmark
-    USES_TERMINAL)
-endif()

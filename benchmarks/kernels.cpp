@@ -122,7 +122,7 @@ void time_cross_entropy(const Workload& work, const KernelTable& table) {
   const at::Tensor labels =
       at::randint(work.vocabulary, {work.length}, work.options.dtype(at::kLong));
   table.compare("cross-entropy and gradient", 2 * logits.nbytes(),
-                [&](bool ours) { kernels(ours, logits).cross_entropy(logits, labels, true); });
+                [&](bool ours) { kernels(ours, logits).cross_entropy(logits, labels, {}, true); });
 }
 
 /// On the state of one layer's MLP.
@@ -162,8 +162,9 @@ void time_product(const KernelTable& table, const std::string& name, const at::T
                                      left.options().dtype(adds ? at::kFloat : left.scalar_type()));
   const size_t output_bytes = (adds ? 2 : 1) * total.nbytes();
   const int64_t operations = 2 * left.numel() * right.size(1);
-  table.time(name, {left.nbytes() + right.nbytes() + output_bytes, operations},
-             [&] { ops::write_product(total, write, left, right); });
+  table.time(name, {left.nbytes() + right.nbytes() + output_bytes, operations}, [&] {
+    ops::write_product(total, write, {left, right});
+  });
   if (!table.has_fp8()) return;
 
   const ops::Fp8Product product{as_fp8(left, left_format),
@@ -192,6 +193,11 @@ void time_products(const Workload& work, const KernelTable& table) {
   time_linear(work, table, "output", work.tokens(), work.width, work.width);
   time_linear(work, table, "gate and up", work.tokens(), work.width, 2 * work.mlp_width);
   time_linear(work, table, "down", work.tokens(), work.mlp_width, work.width);
+  const at::Tensor x = work.random({work.tokens(), work.width});
+  const at::Tensor weight = work.random({2 * work.mlp_width, work.width});
+  table.time("gate, up and SwiGLU in one",
+             {x.nbytes() + weight.nbytes(), 2 * work.tokens() * weight.numel()},
+             [&] { kernels(true, x).gated_product(x, weight); });
   const int64_t chunk =
       ops::head_chunk_rows(work.tokens(), work.vocabulary, work.options.device().is_cpu());
   time_linear(work, table.without_fp8(), "head's chunk", std::min(chunk, work.tokens()), work.width,

@@ -17,9 +17,23 @@ if(NOT (Libtorch_HAS_CUDA AND CMAKE_CUDA_COMPILER))
   return()
 endif()
 
-# Ampere and Hopper as machine code; newer cards compile Hopper's PTX.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90")
+# Two major versions would put two CUDA runtimes into one process.
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_banner)
+string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" nvcc_release "${nvcc_banner}")
+set(nvcc_version "${CMAKE_MATCH_1}")
+if(NOT Libtorch_CUDA_VERSION MATCHES "^${CMAKE_MATCH_2}\\.")
+  message(FATAL_ERROR
+    "${CMAKE_CUDA_COMPILER} is CUDA ${nvcc_version}, but torch ${Libtorch_VERSION} was built with "
+    "CUDA ${Libtorch_CUDA_VERSION}. Name an nvcc of torch's major version in CUDACXX, install the "
+    "torch for this nvcc, or build for the CPU alone with -DSHARDWRIGHT_CUDA=OFF.")
+endif()
+
+# Turing to Blackwell as machine code; newer cards compile the last one's PTX.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real;89-real;90")
+  if(nvcc_version VERSION_GREATER_EQUAL 12.8)
+    set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real;89-real;90-real;100")
+  endif()
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 set(CMAKE_CUDA_STANDARD 17)

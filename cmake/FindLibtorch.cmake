@@ -4,7 +4,7 @@
 # even of a program that has no kernels.
 #
 #   In:  SHARDWRIGHT_TORCH_ROOT  the package's folder; by default Python_EXECUTABLE is asked
-#   Out: Libtorch_VERSION, Libtorch_HAS_CUDA, Libtorch_LIBRARY_DIR
+#   Out: Libtorch_VERSION, Libtorch_HAS_CUDA, Libtorch_CUDA_VERSION, Libtorch_LIBRARY_DIR
 
 if(NOT SHARDWRIGHT_TORCH_ROOT)
   find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -29,6 +29,8 @@ set(Libtorch_LIBRARY_DIR "${SHARDWRIGHT_TORCH_ROOT}/lib")
 set(Libtorch_HAS_CUDA OFF)
 if(EXISTS "${Libtorch_LIBRARY_DIR}/libtorch_cuda.so")
   set(Libtorch_HAS_CUDA ON)
+  file(STRINGS "${SHARDWRIGHT_TORCH_ROOT}/version.py" cuda_line REGEX "^cuda[ :=]")
+  string(REGEX MATCH "[0-9]+\\.[0-9]+" Libtorch_CUDA_VERSION "${cuda_line}")
 endif()
 
 if(NOT TARGET shardwright::torch)

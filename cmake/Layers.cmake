@@ -9,8 +9,8 @@ target_compile_options(shardwright_flags INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>")
-target_link_libraries(shardwright_flags INTERFACE
-  shardwright::torch nlohmann_json::nlohmann_json Threads::Threads)
+target_include_directories(shardwright_flags SYSTEM INTERFACE "${NLOHMANN_JSON_INCLUDE_DIR}")
+target_link_libraries(shardwright_flags INTERFACE shardwright::torch Threads::Threads)
 
 add_library(shardwright_pch OBJECT "${PROJECT_SOURCE_DIR}/cmake/precompiled.cpp")
 target_link_libraries(shardwright_pch PRIVATE shardwright_flags)

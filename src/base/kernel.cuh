@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 #include <string>
 #include <type_traits>
@@ -42,15 +43,45 @@ __device__ Pack<To, N> convert(const Pack<From, N>& pack) {
   return result;
 }
 
+/// Left to itself, the compiler may move a pack an element at a time. It keeps these words whole.
+template <typename P>
+using WordOf =
+    std::conditional_t<alignof(P) == 16, uint4, std::conditional_t<alignof(P) == 8, uint2, P>>;
+
+template <typename P>
+__device__ P load_pack(const P* address) {
+  P pack;
+#pragma unroll
+  for (size_t i = 0; i < sizeof(P) / sizeof(WordOf<P>); ++i) {
+    const WordOf<P> word = reinterpret_cast<const WordOf<P>*>(address)[i];
+    memcpy(reinterpret_cast<char*>(&pack) + i * sizeof(word), &word, sizeof(word));
+  }
+  return pack;
+}
+
+/// To global memory alone. The compiler splits even a word's assignment, but not the intrinsic.
+template <typename P>
+__device__ void store_pack(P* address, const P& pack) {
+  if constexpr (std::is_same_v<WordOf<P>, P>) {
+    *address = pack;
+  } else {
+#pragma unroll
+    for (size_t i = 0; i < sizeof(P) / sizeof(WordOf<P>); ++i) {
+      WordOf<P> word;
+      memcpy(&word, reinterpret_cast<const char*>(&pack) + i * sizeof(word), sizeof(word));
+      __stwb(reinterpret_cast<WordOf<P>*>(address) + i, word);
+    }
+  }
+}
+
 template <int N, typename T>
 __device__ Floats<N> load(const T* address) {
-  const Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(address);
-  return convert<float>(pack);
+  return convert<float>(load_pack(reinterpret_cast<const Pack<T, N>*>(address)));
 }
 
 template <int N, typename T>
 __device__ void store(T* address, const Floats<N>& values) {
-  *reinterpret_cast<Pack<T, N>*>(address) = convert<T>(values);
+  store_pack(reinterpret_cast<Pack<T, N>*>(address), convert<T>(values));
 }
 
 /// What `value` would read as after being stored in a T.
@@ -144,10 +175,13 @@ struct Block {
 
 /// Enqueues a kernel, unless the grid is empty.
 template <auto kKernel, typename... Arguments>
-void enqueue(const char* name, dim3 grid, Block block, Launch launch, const Arguments&... arguments) {
+void enqueue(const char* name, dim3 grid, Block block, Launch launch,
+             const Arguments&... arguments) {
   if (grid.x == 0 || grid.y == 0) return;
   if (block.shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, block.shared_bytes), name);
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               block.shared_bytes),
+          name);
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = grid;

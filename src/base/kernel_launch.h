@@ -17,4 +17,7 @@ struct Launch {
 /// Returns the current device's current cudaStream_t.
 using CurrentStream = void* (*)();
 
+/// The runtime's reason, or null if the current device can run our kernels.
+const char* why_kernels_cannot_run();
+
 }  // namespace shardwright::cuda

@@ -1,5 +1,7 @@
 #include "shardwright/checkpoint/checkpointer.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <atomic>
 #include <chrono>
 #include <future>
@@ -66,12 +68,15 @@ class Checkpointer::Impl {
     auto commit = [this, path = normal_path(path), housekeeping = std::move(housekeeping),
                    capture = saver_.capture(std::move(state))]() mutable {
       try {
+        // A thread with no device of its own would make a context on the first one.
+        const c10::OptionalDeviceGuard guard(capture.copies.device);
         saver_.commit(std::move(capture), path, housekeeping);
       } catch (...) {
         failed_ = true;
         throw;
       }
     };
+    if (!options_.overlap_snapshot) finish_snapshot();
     in_flight_ = std::async(options_.background ? std::launch::async : std::launch::deferred,
                             std::move(commit));
     if (!options_.background) wait();
@@ -84,6 +89,8 @@ class Checkpointer::Impl {
          {.before = [this, folder, step] { make_room(files_, folder, step, damage_); },
           .after = [this, folder] { prune(files_, folder, options_.keep, options_.keep_every); }});
   }
+
+  void finish_snapshot() { saver_.finish_snapshot(); }
 
   bool busy() const {
     return in_flight_.valid() &&
@@ -187,6 +194,10 @@ void Checkpointer::save(const Path& path, State state) {
 
 void Checkpointer::save_step(const Path& folder, State state) {
   impl_->save_step(folder, std::move(state));
+}
+
+void Checkpointer::finish_snapshot() {
+  impl_->finish_snapshot();
 }
 
 bool Checkpointer::busy() const {

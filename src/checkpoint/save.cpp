@@ -192,7 +192,7 @@ Capture Saver::snapshot(State state) {
 void Saver::commit(Capture capture, const Path& path, const Housekeeping& housekeeping) const {
   const Staging staging(*files_, path);
   team_.all("checkpoint: begin", [&] {
-    for (const Event& copy : capture.copies) copy.synchronize();
+    for (const Event& copy : capture.copies.done) copy.synchronize();
     if (!team_.is_root()) return;
     if (housekeeping.before) housekeeping.before();
     staging.begin();

@@ -20,8 +20,8 @@ struct Capture {
   Manifest manifest;  ///< without steps, parts and assets
   Assets assets;
   PartImage image;
-  std::vector<at::Tensor> steps;  ///< bytes: an int64 for each tensor with moments
-  std::vector<Event> copies;      ///< from devices
+  std::vector<at::Tensor> steps;    ///< bytes: an int64 for each tensor with moments
+  SnapshotBuffer::InFlight copies;  ///< from devices
 };
 
 /// What rank 0 does to the folder around a save.
@@ -39,6 +39,8 @@ class Saver {
   Capture capture(State state);
   /// On any thread: writes, and returns once the checkpoint is committed.
   void commit(Capture capture, const Path& path, const Housekeeping& housekeeping) const;
+  /// As the checkpointer's. It may be called while another thread commits.
+  void finish_snapshot() { buffer_.finish(); }
 
  private:
   void plan(const std::vector<Piece>& pieces);

@@ -43,7 +43,9 @@ std::vector<c10::Device> devices_of(const std::vector<std::vector<at::Tensor>*>&
 
 }  // namespace
 
-std::vector<Event> SnapshotBuffer::capture(const std::vector<std::vector<at::Tensor>*>& lists) {
+SnapshotBuffer::InFlight SnapshotBuffer::capture(
+    const std::vector<std::vector<at::Tensor>*>& lists) {
+  finish();
   const std::vector<c10::Device> devices = devices_of(lists);
   if (!devices.empty() && !pinned_) {
     pinned_ = true;
@@ -61,12 +63,24 @@ std::vector<Event> SnapshotBuffer::capture(const std::vector<std::vector<at::Ten
     }
     *list = taken_since(begin);
   }
+  for (const c10::Device device : devices) {
+    if (!streams_.contains(device)) streams_[device] = Stream::ordinary(device);
+    streams_[device].wait(Stream::current(device));
+  }
   run(copies);
 
-  std::vector<Event> events;
-  events.reserve(devices.size());
-  for (const c10::Device device : devices) events.push_back(Stream::current(device).record());
-  return events;
+  InFlight in_flight;
+  for (const c10::Device device : devices) {
+    in_flight.device = device;
+    in_flight.done.push_back(streams_[device].record());
+  }
+  return in_flight;
+}
+
+void SnapshotBuffer::finish() {
+  if (sources_.empty()) return;
+  for (const auto& [device, stream] : streams_) Stream::current(device).wait(stream);
+  sources_.clear();
 }
 
 at::Tensor SnapshotBuffer::take(int64_t nbytes) {
@@ -92,7 +106,9 @@ std::vector<at::Tensor> SnapshotBuffer::taken_since(int64_t begin) const {
 void SnapshotBuffer::run(const std::vector<Copy>& copies) {
   // The device's copies go first, to overlap with the host's.
   for (const Copy& copy : copies) {
-    if (!copy.from.is_cpu()) copy.to.copy_(copy.from, /*non_blocking=*/true);
+    if (copy.from.is_cpu()) continue;
+    const auto copying = streams_.at(copy.from.device()).use();
+    copy.to.copy_(sources_.emplace_back(copy.from), /*non_blocking=*/true);
   }
   for (const Copy& copy : copies) {
     if (!copy.from.is_cpu()) continue;

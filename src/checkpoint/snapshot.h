@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <unordered_map>
 #include <vector>
 
 #include "shardwright/base/stream.h"
@@ -12,9 +13,17 @@ namespace shardwright::checkpoint {
 /// values come from a device.
 class SnapshotBuffer {
  public:
+  struct InFlight {
+    std::optional<c10::Device> device;  ///< one of those that copy
+    std::vector<Event> done;
+  };
+
   /// Replaces each list of flat byte tensors by copies with the same bytes, end to end. Copies from
-  /// a device are queued on its current stream, and are whole once the events have passed.
-  [[nodiscard]] std::vector<Event> capture(const std::vector<std::vector<at::Tensor>*>& lists);
+  /// a device follow its current stream's work on a stream of their own, and are whole once the
+  /// events have passed.
+  [[nodiscard]] InFlight capture(const std::vector<std::vector<at::Tensor>*>& lists);
+  /// Has the current streams wait for them, so that the sources may be changed or freed.
+  void finish();
 
  private:
   struct Copy {
@@ -26,9 +35,11 @@ class SnapshotBuffer {
   at::Tensor take(int64_t nbytes);
   /// The memory from `begin` to the cursor.
   std::vector<at::Tensor> taken_since(int64_t begin) const;
-  static void run(const std::vector<Copy>& copies);
+  void run(const std::vector<Copy>& copies);
 
   std::vector<at::Tensor> chunks_;
+  std::unordered_map<c10::Device, Stream> streams_;
+  std::vector<at::Tensor> sources_;  ///< on a device, until finish()
   int64_t cursor_ = 0;
   bool pinned_ = false;
 };

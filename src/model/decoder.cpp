@@ -69,7 +69,7 @@ Decoder::Layer Decoder::make_layer(const WeightsByName& weights, int64_t index) 
   const std::string attention = path + ".self_attn";
   const std::string mlp = path + ".mlp";
   const ProjectionOptions options{
-      options_.lora, {options_.fp8, /*x_is_kept=*/is_selective()}, is_selective()};
+      options_.lora, {options_.fp8, /*x_is_kept=*/is_selective(), options_.tuned}, is_selective()};
   ProjectionOptions after_attention = options;
   after_attention.linear.x_is_kept = true;  // by attention's own backward
   return {.unit = unit_at(path),
@@ -98,9 +98,9 @@ ops::Recipe Decoder::recipe_of(const ops::Normed& normed, const at::Tensor& weig
           }};
 }
 
-at::Tensor Decoder::project(const Projection& projection, const ops::Recipe& x,
-                            const Batch& batch) const {
-  const at::Tensor y = projection(x.made, batch.dropout_keys);
+at::Tensor Decoder::project(const Projection& projection, const ops::Recipe& x, const Batch& batch,
+                            at::Tensor* gated) const {
+  const at::Tensor y = projection(x.made, batch.dropout_keys, gated);
   return is_selective() ? ops::remake_in_backward(y, x) : y;
 }
 
@@ -125,9 +125,10 @@ at::Tensor Decoder::attend(const Layer& layer, const ops::Recipe& x, const Input
 }
 
 at::Tensor Decoder::feed(const Layer& layer, const ops::Recipe& x, const Batch& batch) const {
-  const at::Tensor gate_up = project(layer.gate_up, x, batch);
+  at::Tensor gated;
+  const at::Tensor gate_up = project(layer.gate_up, x, batch, &gated);
   const auto gate_again = [](at::TensorList in) { return ops::swiglu(in[0]); };
-  return project(layer.down, {ops::swiglu(gate_up, amax()), {gate_up}, gate_again}, batch);
+  return project(layer.down, {ops::swiglu(gate_up, amax(), gated), {gate_up}, gate_again}, batch);
 }
 
 Decoder::Stream Decoder::run_layer(const Layer& layer, const Stream& stream, const Inputs& inputs) {
@@ -171,6 +172,13 @@ at::Tensor Decoder::hidden_states(const Batch& batch) {
   return within(unit_at(""), [&] { return run_body(batch); });
 }
 
+void Decoder::keep_fp8_casts(bool on) {
+  for (Layer& layer : layers_) {
+    for (Projection* projection : {&layer.qkv, &layer.output, &layer.gate_up, &layer.down})
+      projection->keep_fp8_casts(on);
+  }
+}
+
 ops::HeadLoss Decoder::loss(const Batch& batch, double scale) {
   const at::Tensor& head = parameters_.at(config_.tied_head ? kEmbeddingName : kHeadName)->full();
   ops::HeadLoss result;
@@ -178,7 +186,9 @@ ops::HeadLoss Decoder::loss(const Batch& batch, double scale) {
     // Tokens that predict no target never reach the head.
     const at::Tensor hidden = run_body(batch).index_select(0, batch.predictors);
     return within(unit_at("lm_head"), [&] {
-      result = ops::head_loss(hidden, head, batch.labels, scale, {.starts_backward = true});
+      result = ops::head_loss(
+          hidden, head, batch.labels, scale,
+          {.starts_backward = true, .tuned = options_.tuned, .weights = batch.weights});
       return result.loss;
     });
   });

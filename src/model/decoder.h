@@ -8,7 +8,8 @@
 
 namespace shardwright {
 
-/// This rank's tokens of one forward pass. All tensors are int64, on the device.
+/// This rank's tokens of one forward pass. The tensors are on the device, and but for the last
+/// int64.
 struct Batch {
   ops::ContextSplit split;
   at::Tensor tokens;
@@ -16,6 +17,7 @@ struct Batch {
   at::Tensor predictors;    ///< the indices of the tokens whose next token is a target
   at::Tensor labels;        ///< those targets
   at::Tensor dropout_keys;  ///< random bits for each token; undefined for no dropout
+  at::Tensor weights;       ///< fp32, of each target's loss; undefined for ones
 };
 
 /// What backward makes again, so that forward need not keep it.
@@ -35,6 +37,8 @@ struct DecoderOptions {
   /// Of the trained weights' masters, and so of their gradients and moments.
   at::ScalarType state_dtype = at::kFloat;
   ops::AttentionBackend attention = ops::AttentionBackend::automatic;
+  /// The products' kernels are chosen by timing.
+  bool tuned = false;
 };
 
 /// Throws InputError if a model of this shape cannot run with these options on any device.
@@ -57,6 +61,8 @@ class Decoder {
   ops::HeadLoss loss(const Batch& batch, double scale);
   /// What the head would see for each token.
   at::Tensor hidden_states(const Batch& batch);
+  /// As that of Projection, for the passes of one step.
+  void keep_fp8_casts(bool on);
 
  private:
   struct Layer {
@@ -92,7 +98,8 @@ class Decoder {
   Stream run_layer(const Layer& layer, const Stream& stream, const Inputs& inputs);
   at::Tensor attend(const Layer& layer, const ops::Recipe& x, const Inputs& inputs) const;
   at::Tensor feed(const Layer& layer, const ops::Recipe& x, const Batch& batch) const;
-  at::Tensor project(const Projection& projection, const ops::Recipe& x, const Batch& batch) const;
+  at::Tensor project(const Projection& projection, const ops::Recipe& x, const Batch& batch,
+                     at::Tensor* gated = nullptr) const;
   ops::Recipe recipe_of(const ops::Normed& normed, const at::Tensor& weight) const;
 
   bool is_selective() const { return options_.recompute == Recompute::selective; }

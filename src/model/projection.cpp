@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/random.h"
+#include "ops/kernels.h"
 #include "ops/recompute.h"
 
 namespace shardwright {
@@ -77,8 +78,16 @@ at::Tensor Projection::project_down(const at::Tensor& x, const at::Tensor& dropo
   return at::cat(parts, 1);
 }
 
-at::Tensor Projection::operator()(const at::Tensor& x, const at::Tensor& dropout_keys) const {
-  at::Tensor y = ops::linear(x, weights_, biases_, linear_);
+void Projection::keep_fp8_casts(bool on) {
+  fp8_casts_ = on ? std::make_shared<ops::Fp8Cast>() : nullptr;
+}
+
+at::Tensor Projection::operator()(const at::Tensor& x, const at::Tensor& dropout_keys,
+                                  at::Tensor* gated) const {
+  ops::LinearOptions options = linear_;
+  options.kept_casts = fp8_casts_.get();
+  if (lora_a_.empty()) options.gated = gated;
+  at::Tensor y = ops::linear(x, weights_, biases_, options);
   if (lora_a_.empty()) return y;
   // The zeros of the block matrix cost less than a pass over y for each adapter would.
   const at::Tensor up = lora_b_.size() == 1 ? lora_b_.front() : at::block_diag(lora_b_);

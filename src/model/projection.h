@@ -21,8 +21,13 @@ class Projection {
   Projection(const WeightsByName& weights, const std::string& parent,
              const std::vector<std::string>& names, const ProjectionOptions& options);
 
-  /// `dropout_keys` has a random int64 for each token; if undefined, there is no dropout.
-  at::Tensor operator()(const at::Tensor& x, const at::Tensor& dropout_keys) const;
+  /// `dropout_keys` has a random int64 for each token; if undefined, there is no dropout. `gated`
+  /// is that of ops::LinearOptions.
+  at::Tensor operator()(const at::Tensor& x, const at::Tensor& dropout_keys,
+                        at::Tensor* gated = nullptr) const;
+
+  /// While this is on, the weights are cast to FP8 only once, and must not change.
+  void keep_fp8_casts(bool on);
 
  private:
   at::Tensor project_dropped(size_t adapter, const at::Tensor& x,
@@ -38,6 +43,7 @@ class Projection {
   double dropout_;
   ops::LinearOptions linear_;
   bool remakes_dropout_;
+  std::shared_ptr<ops::Fp8Cast> fp8_casts_;
 };
 
 }  // namespace shardwright

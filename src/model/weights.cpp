@@ -57,4 +57,20 @@ void initialize_weights(const Decoder& decoder, WeightSet set, uint64_t seed) {
   }
 }
 
+void initialize_base_on_device(const Decoder& decoder) {
+  for (const WeightInfo& weight : weights_in(decoder, WeightSet::base)) {
+    const ShardedParameter& parameter = decoder.parameter(weight);
+    const at::Tensor& shard = parameter.shard();
+    if (weight.shape.size() == 1) {
+      initialize(weight, parameter, decoder.config(), /*seed=*/0);
+    } else if (shard.is_cpu()) {
+      const at::Tensor values =
+          at::empty(shard.sizes(), shard.options().device(parameter.full().device()));
+      shard.copy_(values.normal_(0, decoder.config().init_deviation));
+    } else {
+      shard.normal_(0, decoder.config().init_deviation);
+    }
+  }
+}
+
 }  // namespace shardwright

@@ -16,4 +16,8 @@ void load_weights(const Decoder& decoder, WeightSet set, const StoredWeights& st
 /// Draws as transformers and PEFT do. A value depends on the seed, the name and its index alone.
 void initialize_weights(const Decoder& decoder, WeightSet set, uint64_t seed);
 
+/// For a benchmark on a GPU: the base's matrices are drawn by the device, which is many times as
+/// fast, and gives other values on another mesh.
+void initialize_base_on_device(const Decoder& decoder);
+
 }  // namespace shardwright

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "ops/ops.h"
+#include "ops/tuner.h"
 
 /// The ways to compute `attention`. ATen differentiates them all.
 namespace shardwright::ops {
@@ -35,9 +37,18 @@ std::vector<AttentionKernel> attention_kernels(const AttentionCall& call, Attent
 std::vector<AttentionKernel> fused_attention_kernels(const AttentionCall& call,
                                                      AttentionBackend backend);
 
+/// The output and the inputs' gradients, on a graph of their own.
+std::vector<at::Tensor> run_both_ways(const AttentionKernel& kernel, const AttentionCall& call);
+
+/// Forward and backward count together even if this call needs no gradient, so that a layer that
+/// is run again meets the same kernel.
+const AttentionKernel& fastest_kernel(Tuner& tuner, const AttentionCall& call,
+                                      std::span<const AttentionKernel> kernels);
+
 inline bool equally_long(const Documents& documents) {
-  return std::ranges::adjacent_find(documents.lengths, std::not_equal_to()) ==
-         documents.lengths.end();
+  return !documents.is_bounded &&
+         std::ranges::adjacent_find(documents.lengths, std::not_equal_to()) ==
+             documents.lengths.end();
 }
 
 /// cuDNN builds a plan for each new shape, which takes far longer than running it. Equal lengths of

@@ -1,7 +1,12 @@
 #include <ATen/ATen.h>
 #include <ATen/native/transformers/cuda/sdp_utils.h>
 
+#include <set>
+
+#include "base/check.h"
 #include "ops/attention.h"
+#include "ops/flash3.h"
+#include "shardwright/base/log.h"
 
 namespace shardwright::ops {
 namespace {
@@ -32,7 +37,7 @@ bool suits_cudnn(const AttentionCall& call) {
 
 bool suits_flash(const AttentionCall& call) {
   // With only one-token documents, flash attention would take its path for decoding.
-  return std::ranges::max(call.documents.lengths) > 1 &&
+  return call.documents.longest > 1 &&
          sdp::can_use_flash_attention(as_causal_batch(call.inputs, call.inputs.q.size(0)),
                                       /*debug=*/false);
 }
@@ -47,9 +52,39 @@ at::Tensor cudnn_attention(const AttentionCall& call) {
       /*compute_log_sumexp=*/records, /*dropout_p=*/0, /*is_causal=*/true)));
 }
 
+/// torch's rules do not know all that cuDNN refuses, and a refusal in backward would be too late.
+/// So each new shape is tried both ways first.
+bool cudnn_takes(const AttentionCall& call) {
+  static std::mutex mutex;
+  static std::set<std::vector<int64_t>> tried;
+  const at::Tensor& q = call.inputs.q;
+  {
+    const std::scoped_lock lock(mutex);
+    const bool is_new = tried
+                            .insert({call.documents.longest, q.size(0), q.size(1), q.size(2),
+                                     q.stride(0), call.inputs.k.size(1), call.inputs.v.stride(0)})
+                            .second;
+    if (!is_new) return true;
+  }
+  try {
+    run_both_ways({AttentionBackend::cudnn, cudnn_attention}, call);
+    return true;
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error& error) {
+    // For ATen's own choice too: torch keeps the plan that failed, and crashes on its next use.
+    at::globalContext().setSDPUseCuDNN(false);
+    log_warning(
+        fmt::format("cuDNN refused attention on {} documents of {} tokens, so the next back end "
+                    "takes its place: {}",
+                    call.documents.lengths.size(), call.documents.longest, message_of(error)));
+    return false;
+  }
+}
+
 at::Tensor flash_attention(const AttentionCall& call) {
   const auto& [inputs, documents, window] = call;
-  const int64_t longest = std::ranges::max(documents.lengths);
+  const int64_t longest = documents.longest;
   // The kernel's window counts the tokens to either side, without the token itself.
   const auto left = window > 0 ? std::optional<int64_t>(window - 1) : std::nullopt;
   const auto right = window > 0 ? std::optional<int64_t>(0) : std::nullopt;
@@ -69,10 +104,15 @@ std::vector<AttentionKernel> fused_attention_kernels(const AttentionCall& call,
   if (!may_fuse) return {};
 
   std::vector<AttentionKernel> kernels;
-  if ((backend == AttentionBackend::cudnn || likely_recurs(call.documents)) && suits_cudnn(call)) {
+  if ((backend == AttentionBackend::cudnn || likely_recurs(call.documents)) && suits_cudnn(call) &&
+      cudnn_takes(call)) {
     kernels.push_back({AttentionBackend::cudnn, cudnn_attention});
   }
   if (suits_flash(call)) kernels.push_back({AttentionBackend::flash, flash_attention});
+  const bool wants_flash3 =
+      backend == AttentionBackend::flash3 || backend == AttentionBackend::measure;
+  if (wants_flash3 && suits_flash3(call))
+    kernels.push_back({AttentionBackend::flash3, flash3_attention});
   return kernels;
 }
 

@@ -1,6 +1,7 @@
 // The group is cut into teams of neighbouring ranks, as large as divides the KV heads. Teams divide
 // the tokens, and gather each other's keys and values. Inside a team the members trade their part
-// of its tokens, with all heads, for all of its tokens with a part of the heads (Ulysses).
+// of its tokens, with all heads, for all of its tokens with a part of the heads (Ulysses). Those
+// heads go in two halves, so that one travels while the other is computed.
 
 #include "ops/context_attention.h"
 
@@ -13,10 +14,12 @@
 #include "base/check.h"
 #include "ops/context_gather.h"
 #include "ops/expect_tensor.h"
+#include "shardwright/base/rows.h"
 
 namespace shardwright::ops {
 namespace {
 
+using context::Exchange;
 using context::KeyGather;
 using context::Route;
 
@@ -44,10 +47,11 @@ std::vector<int> ranks_from(int first, int count, int step) {
 }  // namespace
 
 struct ContextSplit::Plan {
-  Plan(Group ranks, std::vector<int64_t> lengths, const AttentionShape& heads, at::Device device)
+  Plan(Group ranks, std::vector<int64_t> lengths, const AttentionShape& heads, at::Device device,
+       int64_t bound)
       : group(std::move(ranks)),
         shape(checked(heads)),
-        documents(std::move(lengths), device),
+        documents(std::move(lengths), device, bound),
         members(static_cast<int>(std::gcd(group.size(), shape.kv_heads))),
         teams(group.size() / members),
         team(group.rank() / members),
@@ -63,10 +67,7 @@ struct ContextSplit::Plan {
 
   int64_t real_tokens() const { return member_tokens[member]; }
 
-  bool narrows(int64_t window) const {
-    return window > 0 &&
-           std::ranges::any_of(documents.lengths, [&](int64_t length) { return length > window; });
-  }
+  bool narrows(int64_t window) const { return window > 0 && documents.longest > window; }
 
   /// It names the batch, so that ranks that were given batches of different sizes can tell.
   Label label(std::string_view what) const {
@@ -84,43 +85,64 @@ struct ContextSplit::Plan {
     expect_tensor("attention: v", inputs.v, inputs.k.sizes(), options);
   }
 
-  /// The three travel as one tensor, so one message goes to each member in either direction.
-  Qkv to_own_heads(const Qkv& inputs) const {
-    const auto by_member = [&](const at::Tensor& x) {
-      return x.unflatten(1, {members, x.size(1) / members}).transpose(0, 1);
-    };
-    const at::Tensor joined =
-        at::cat({by_member(inputs.q), by_member(inputs.k), by_member(inputs.v)}, 2);
-    const Route route{group, label("inputs"), ranks_from(team * members, members, 1),
-                      std::vector(members, real_tokens()), member_tokens};
+  /// Of each member's heads. A half with no KV heads of its own uses those of the first.
+  struct Half {
+    RowRange heads;
+    RowRange kv_heads;
+  };
+
+  std::vector<Half> halves(bool gathers) const {
+    const int64_t heads = shape.heads / members;
     const int64_t kv_heads = shape.kv_heads / members;
-    const std::vector<at::Tensor> parts =
-        exchange_rows(joined.flatten(0, 1), route)
-            .split_with_sizes({shape.heads / members, kv_heads, kv_heads}, 1);
-    return {parts[0], parts[1], parts[2]};
+    if (kv_heads > 1) {
+      const int64_t first = kv_heads / 2 * (heads / kv_heads);
+      return {{{0, first}, {0, kv_heads / 2}}, {{first, heads}, {kv_heads / 2, kv_heads}}};
+    }
+    if (heads == 1 || gathers)
+      return {{{0, heads}, {0, 1}}};  // each half would gather the same keys
+    return {{{0, heads / 2}, {0, 1}}, {{heads / 2, heads}, {1, 1}}};
   }
 
-  at::Tensor to_own_tokens(const at::Tensor& output) const {
-    const Route route{group, label("outputs"), ranks_from(team * members, members, 1),
-                      member_tokens, std::vector(members, real_tokens())};
-    const at::Tensor by_member = exchange_rows(output, route);
-    return by_member.unflatten(0, {members, real_tokens()}).transpose(0, 1).flatten(1, 2);
+  /// The three travel as one tensor, so one message goes to each member in either direction.
+  Exchange to_own_heads(const Qkv& inputs, const Half& half) const {
+    const auto by_member = [&](const at::Tensor& x, RowRange heads) {
+      return x.unflatten(1, {members, x.size(1) / members})
+          .slice(2, heads.begin, heads.end)
+          .transpose(0, 1);
+    };
+    const at::Tensor joined =
+        at::cat({by_member(inputs.q, half.heads), by_member(inputs.k, half.kv_heads),
+                 by_member(inputs.v, half.kv_heads)},
+                2);
+    return {joined.flatten(0, 1),
+            {group, label(fmt::format("inputs from head {}", half.heads.begin)),
+             ranks_from(team * members, members, 1), std::vector(members, real_tokens()),
+             member_tokens}};
   }
+
+  Exchange to_own_tokens(const at::Tensor& output, const Half& half) const {
+    return {output,
+            {group, label(fmt::format("outputs from head {}", half.heads.begin)),
+             ranks_from(team * members, members, 1), member_tokens,
+             std::vector(members, real_tokens())}};
+  }
+
+  /// ops::attention may spell a window out as a mask, which grows with the square of the length.
+  bool gathers_keys(int64_t window) const { return group.size() > 1 && (teams > 1 || window > 0); }
 
   c10::intrusive_ptr<KeyGather> gather_for(int64_t window) const {
     const std::scoped_lock lock(gathers_mutex);
     c10::intrusive_ptr<KeyGather>& gather = gathers[window];
     if (!gather) {
-      Route counterparts{group, label("keys and values"), ranks_from(member, teams, members)};
-      gather = c10::make_intrusive<KeyGather>(std::move(counterparts), shares, team, window,
+      const Route counterparts{group, label("keys and values"), ranks_from(member, teams, members)};
+      gather = c10::make_intrusive<KeyGather>(counterparts, shares, team, window,
                                               documents.offsets.device());
     }
     return gather;
   }
 
   at::Tensor attend_as_team(const Qkv& inputs, int64_t window, AttentionBackend backend) const {
-    // ops::attention may spell a window out as a mask, which grows with the square of the length.
-    if (group.size() == 1 || (teams == 1 && window == 0)) {
+    if (!gathers_keys(window)) {
       return ops::attention(inputs.q, inputs.k, inputs.v, documents, window, backend);
     }
     return gathered_attention(inputs, gather_for(window));
@@ -128,7 +150,24 @@ struct ContextSplit::Plan {
 
   at::Tensor attend(const Qkv& inputs, int64_t window, AttentionBackend backend) const {
     if (members == 1) return attend_as_team(inputs, window, backend);
-    return to_own_tokens(attend_as_team(to_own_heads(inputs), window, backend));
+    const std::vector<Half> parts = halves(gathers_keys(window));
+    std::vector<Exchange> exchanges;
+    exchanges.reserve(parts.size());
+    for (const Half& half : parts) exchanges.push_back(to_own_heads(inputs, half));
+    Qkv own;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const int64_t kv_heads = parts[i].kv_heads.size();
+      const std::vector<at::Tensor> qkv =
+          exchanges[i].wait().split_with_sizes({parts[i].heads.size(), kv_heads, kv_heads}, 1);
+      own = kv_heads > 0 ? Qkv{qkv[0], qkv[1], qkv[2]} : Qkv{qkv[0], own.k, own.v};
+      exchanges[i] = to_own_tokens(attend_as_team(own, window, backend), parts[i]);
+    }
+    std::vector<at::Tensor> outputs;
+    outputs.reserve(parts.size());
+    for (Exchange& exchange : exchanges) {
+      outputs.push_back(exchange.wait().unflatten(0, {members, real_tokens()}).transpose(0, 1));
+    }
+    return at::cat(outputs, 2).flatten(1, 2);
   }
 
   Group group;
@@ -148,8 +187,13 @@ struct ContextSplit::Plan {
 };
 
 ContextSplit::ContextSplit(const Group& group, std::vector<int64_t> document_lengths,
-                           AttentionShape shape, at::Device device)
-    : plan_(std::make_shared<const Plan>(group, std::move(document_lengths), shape, device)) {}
+                           AttentionShape shape, at::Device device, int64_t bound)
+    : plan_(
+          std::make_shared<const Plan>(group, std::move(document_lengths), shape, device, bound)) {}
+
+const Documents& ContextSplit::documents() const {
+  return plan_->documents;
+}
 
 const std::vector<int64_t>& ContextSplit::own_tokens() const {
   return plan_->own_tokens;

@@ -22,8 +22,11 @@ class ContextSplit {
   /// In own_tokens(), a filler: it is no target, and no real token attends to it.
   static constexpr int64_t kPadding = -1;
 
+  /// A `bound` is that of Documents, for a group of one.
   ContextSplit(const Group& group, std::vector<int64_t> document_lengths, AttentionShape shape,
-               at::Device device);
+               at::Device device, int64_t bound = 0);
+
+  const Documents& documents() const;
 
   /// For each token that this rank computes, its index in the batch. Never empty, and in a larger
   /// group not ascending.

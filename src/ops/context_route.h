@@ -8,6 +8,21 @@
 
 namespace shardwright::ops::context {
 
+/// Rows on their way.
+class Delivery {
+ public:
+  /// Where they arrive.
+  const at::Tensor& received() const { return received_; }
+  /// After this, the current stream may read them. The delivery then holds nothing.
+  at::Tensor wait();
+
+ private:
+  friend struct Route;
+  at::Tensor sent_;
+  at::Tensor received_;
+  Pending pending_;
+};
+
 /// An all-to-all of rows among some members of a group, this rank among them.
 struct Route {
   Group group;
@@ -17,12 +32,24 @@ struct Route {
   std::vector<int64_t> received;  ///< how many come from each
 
   /// Takes and gives rows that lie peer after peer. Autograd doesn't see it.
-  at::Tensor carry(const at::Tensor& rows) const;
+  Delivery send(const at::Tensor& rows, at::Tensor into = {}) const;
   /// The way back, for gradients.
   Route backward() const;
 };
 
-/// Route::carry, differentiable.
-at::Tensor exchange_rows(const at::Tensor& rows, const Route& route);
+/// Route::send, differentiable. What is computed between the constructor and wait() overlaps with
+/// the messages, and its backward overlaps with those of the gradients.
+class Exchange {
+ public:
+  Exchange(const at::Tensor& rows, Route route);
+
+  at::Tensor wait();
+
+  struct Transit;
+
+ private:
+  std::shared_ptr<Transit> transit_;
+  at::Tensor received_;
+};
 
 }  // namespace shardwright::ops::context

@@ -43,8 +43,8 @@ class WeightSum {
     }
   }
 
-  void add(const at::Tensor& left, const at::Tensor& right, double scale) {
-    write_product(total_, std::exchange(write_, Write::kAdd), left, right, scale);
+  void add(const Product& product) {
+    write_product(total_, std::exchange(write_, Write::kAdd), product);
   }
 
   /// Returns what is left for autograd: nothing if there is a sink.
@@ -81,24 +81,29 @@ struct ChunkedHeadLoss : torch::autograd::Function<ChunkedHeadLoss> {
     if (request.hidden_gradient) of_hidden = at::empty(hidden.sizes(), hidden.options());
     std::optional<WeightSum> of_weight;
     if (request.weight_gradient) of_weight.emplace(weight, targets, request.options);
-    const at::Tensor loss = at::zeros({}, hidden.options().dtype(at::kFloat));
-    const at::Tensor correct = at::zeros({}, request.labels.options());
+    const bool tuned = request.options.tuned;
+    const at::Tensor& weights = request.options.weights;
+    std::vector<at::Tensor> losses{at::empty({0}, hidden.options().dtype(at::kFloat))};
+    std::vector<at::Tensor> predicted{at::empty({0}, request.labels.options())};
 
     for (int64_t begin = 0; begin < targets; begin += request.options.chunk_rows) {
       const int64_t count = std::min(request.options.chunk_rows, targets - begin);
       const at::Tensor rows = hidden.narrow(0, begin, count);
       const at::Tensor labels = request.labels.narrow(0, begin, count);
-      const at::Tensor logits = at::mm(rows, weight.t());
+      const at::Tensor logits = new_product({rows, weight.t(), {}, 1, tuned});
       const RowLosses result = kernels_for(logits).cross_entropy(
-          logits, labels, request.hidden_gradient || request.weight_gradient);
-      loss.add_(result.losses.sum(), request.scale);
-      correct.add_(result.predicted.eq(labels).sum());
+          logits, labels, weights.defined() ? weights.narrow(0, begin, count) : weights,
+          request.hidden_gradient || request.weight_gradient);
+      losses.push_back(result.losses);
+      predicted.push_back(result.predicted);
       if (of_hidden.defined()) {
-        write_product(of_hidden.narrow(0, begin, count), Write::kReplace, logits, weight,
-                      request.scale);
+        write_product(of_hidden.narrow(0, begin, count), Write::kReplace,
+                      {logits, weight, {}, request.scale, tuned});
       }
-      if (of_weight) of_weight->add(logits.t(), rows, request.scale);
+      if (of_weight) of_weight->add({logits.t(), rows, {}, request.scale, tuned});
     }
+    const at::Tensor loss = at::cat(losses).sum().mul_(request.scale).to(at::kFloat);
+    const at::Tensor correct = at::cat(predicted).eq(request.labels).sum();
     context->save_for_backward({of_hidden, of_weight ? of_weight->finish() : at::Tensor()});
     context->saved_data["dtype"] = weight.scalar_type();
     context->saved_data["starts_backward"] = request.options.starts_backward;
@@ -140,6 +145,10 @@ HeadLoss head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at:
   expect_tensor("head_loss: the weight", weight, {weight.size(0), hidden.size(1)},
                 hidden.options());
   expect_tensor("head_loss: the labels", labels, {targets}, hidden.options().dtype(at::kLong));
+  if (options.weights.defined()) {
+    expect_tensor("head_loss: the weights", options.weights, {targets},
+                  hidden.options().dtype(at::kFloat));
+  }
 
   if (options.chunk_rows == 0)
     options.chunk_rows = head_chunk_rows(targets, weight.size(0), weight.is_cpu());

@@ -27,7 +27,12 @@ struct NormBackward {
 
 struct NormGradients {
   at::Tensor input;
-  at::Tensor weight;
+  at::Tensor weight_rows;  ///< their sum is the weight's gradient; in at least fp32
+};
+
+struct GatedProduct {
+  at::Tensor gate_up;
+  at::Tensor gated;
 };
 
 enum class Rotation : int8_t { kForward = 1, kBackward = -1 };
@@ -76,6 +81,9 @@ class Kernels {
   virtual at::Tensor swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up,
                                      Amax amax) const = 0;
 
+  /// x times the transpose of `weight`, and SwiGLU of that.
+  virtual GatedProduct gated_product(const at::Tensor& x, const at::Tensor& weight) const = 0;
+
   virtual at::Tensor amax(const at::Tensor& x) const = 0;
   /// The width of the matrix x is a multiple of kFp8Multiple. An amax that is not finite gives an
   /// infinite scale, and so no finite product.
@@ -88,9 +96,10 @@ class Kernels {
                         int64_t skipped) const = 0;
 
   /// Consumes contiguous `logits` [rows, vocabulary]. With `leave_gradient` they become the
-  /// gradient of the summed losses, softmax minus one-hot.
+  /// gradient of the summed losses, softmax minus one-hot. `weights`, if defined, multiply each
+  /// row's loss and gradient, and a row with 0 predicts -1.
   virtual RowLosses cross_entropy(const at::Tensor& logits, const at::Tensor& labels,
-                                  bool leave_gradient) const = 0;
+                                  const at::Tensor& weights, bool leave_gradient) const = 0;
 };
 
 /// Plain ATen, for any device and floating dtype.

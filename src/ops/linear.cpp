@@ -7,6 +7,7 @@
 #include "ops/expect_tensor.h"
 #include "ops/linear_products.h"
 #include "ops/ops.h"
+#include "ops/row_sums.h"
 #include "shardwright/shard/gradient_sink.h"
 
 namespace shardwright::ops {
@@ -47,7 +48,7 @@ at::DimVector rows_of(at::TensorList parts) {
 }
 
 /// Appends a gradient for each weight, or each bias, to those of the inputs before them. Adjacent
-/// parts that need one share a call of `reduce(their weights, their columns of the output)`, which
+/// parts that need one share a call of `reduce(those parts, their columns of the output)`, which
 /// returns their gradients stacked, or nothing if it has put them into a sink.
 template <typename Reduce>
 void append_gradients(const AutogradContext& context, at::TensorList weights, const Reduce& reduce,
@@ -88,21 +89,27 @@ at::Tensor weight_gradient(const Products& products, at::TensorList weights, Row
 template <typename Products>
 struct Linear : torch::autograd::Function<Linear<Products>> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, at::TensorList weights,
-                            at::TensorList biases, KeptInput kept_input) {
-    LinearForward result = Products::forward(x, stacked(weights), stacked(biases), kept_input);
+                            at::TensorList biases, KeptInput kept_input,
+                            const LinearOptions& options) {
+    LinearForward result =
+        Products::forward(x, stacked(weights), stacked(biases), kept_input, options);
+    result.kept.insert(result.kept.begin(), biases.begin(), biases.end());
     result.kept.insert(result.kept.begin(), weights.begin(), weights.end());
     context->save_for_backward(std::move(result.kept));
     context->saved_data["weights"] = std::ssize(weights);
-    context->saved_data["has_biases"] = !biases.empty();
+    context->saved_data["biases"] = std::ssize(biases);
+    context->saved_data["tuned"] = options.tuned;
     return result.y;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
     const at::TensorList weights(saved.data(), context->saved_data["weights"].toInt());
+    const at::TensorList biases(weights.end(), context->saved_data["biases"].toInt());
     const at::Tensor& gradient = gradients[0];
     const bool needs_input = context->needs_input_grad(0);
-    const Products products(gradient, at::TensorList(saved).slice(weights.size()), needs_input);
+    const Products products(gradient, at::TensorList(saved).slice(weights.size() + biases.size()),
+                            needs_input, context->saved_data["tuned"].toBool());
 
     variable_list result(1);
     if (needs_input) result[0] = products.input_gradient(stacked(weights));
@@ -110,13 +117,11 @@ struct Linear : torch::autograd::Function<Linear<Products>> {
       return weight_gradient(products, run, columns);
     };
     append_gradients(*context, weights, of_weights, result);
-    if (context->saved_data["has_biases"].toBool()) {
-      const auto of_biases = [&](at::TensorList /*run*/, RowRange columns) {
-        return gradient.slice(1, columns.begin, columns.end).sum(0);
-      };
-      append_gradients(*context, weights, of_biases, result);
-    }
-    result.emplace_back();
+    const auto of_biases = [&](at::TensorList run, RowRange columns) {
+      return sum_rows_for(run, gradient.slice(1, columns.begin, columns.end));
+    };
+    append_gradients(*context, biases, of_biases, result);
+    result.resize(result.size() + 2);
     return result;
   }
 };
@@ -154,8 +159,9 @@ at::Tensor linear(const at::Tensor& x, at::TensorList weights, at::TensorList bi
   if (at::GradMode::is_enabled() && std::ranges::any_of(weights, &at::Tensor::requires_grad)) {
     kept = options.x_is_kept ? KeptInput::kItself : KeptInput::kSmallestForm;
   }
-  if (options.fp8 && x.numel() > 0) return Linear<Fp8Products>::apply(x, weights, biases, kept);
-  return Linear<PlainProducts>::apply(x, weights, biases, kept);
+  if (options.fp8 && x.numel() > 0)
+    return Linear<Fp8Products>::apply(x, weights, biases, kept, options);
+  return Linear<PlainProducts>::apply(x, weights, biases, kept, options);
 }
 
 }  // namespace shardwright::ops

@@ -21,11 +21,19 @@ enum class Amax : uint8_t { kSkip, kFind };
 /// The widths of an FP8 product are multiples of this. The number of tokens need not be.
 constexpr int64_t kFp8Multiple = 16;
 
+struct Fp8Cast;
+
 struct LinearOptions {
   /// Multiplies in FP8, forward and backward. The tensors must be bf16.
   bool fp8 = false;
   /// x is there in backward anyway, so FP8 casts it again and keeps no copy.
   bool x_is_kept = false;
+  /// On a GPU, times the ways to multiply the first time that it meets each size.
+  bool tuned = false;
+  /// If given, FP8 takes the weights' casts from here, or leaves them here if it is empty.
+  Fp8Cast* kept_casts = nullptr;
+  /// If given, gets SwiGLU of the result where one kernel for both is the faster, for `swiglu`.
+  at::Tensor* gated = nullptr;
 };
 
 /// x [tokens, in] times the weights [out_i, in] stacked by rows, plus the biases (none, or one for
@@ -49,8 +57,9 @@ struct Normed {
 Normed add_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
                     double eps, Amax amax = Amax::kSkip);
 
-/// silu(gate) * up, for gate_up [tokens, 2 * width] with the gate first.
-at::Tensor swiglu(const at::Tensor& gate_up, Amax amax = Amax::kSkip);
+/// silu(gate) * up, for gate_up [tokens, 2 * width] with the gate first. If `linear` has made the
+/// result already, it is passed as `gated`.
+at::Tensor swiglu(const at::Tensor& gate_up, Amax amax = Amax::kSkip, const at::Tensor& gated = {});
 
 /// The cosines and sines of each token's rotary angles: [tokens, head_dim / 2], always fp32.
 struct RotaryTable {
@@ -80,10 +89,14 @@ Qkv rotated_heads(const at::Tensor& fused, int64_t kv_heads, const RotaryTable& 
 
 /// Where the documents of a batch start and end.
 struct Documents {
-  Documents(std::vector<int64_t> lengths, at::Device device);
+  /// With a `bound` on their lengths, attention reads them from `offsets` alone. A CUDA graph can
+  /// then be replayed with other offsets.
+  Documents(std::vector<int64_t> lengths, at::Device device, int64_t bound = 0);
 
   std::vector<int64_t> lengths;
-  at::Tensor offsets;  ///< int32 [documents + 1], on the device
+  at::Tensor offsets;   ///< int32 [documents + 1], on the device
+  int64_t longest = 0;  ///< the bound, if there is one
+  bool is_bounded = false;
 };
 
 enum class AttentionBackend : uint8_t {
@@ -91,11 +104,19 @@ enum class AttentionBackend : uint8_t {
   measure,    ///< the fastest that fits; the first call with each shape waits for the device
   cudnn,
   flash,
+  flash3,
   aten,
 };
 
 /// By its name as an option: "auto", or the name above. Throws InputError for any other.
 AttentionBackend attention_backend_named(std::string_view name);
+
+/// Adds FlashAttention 3 to the kernels, from its compiled library, or warns if that does not load.
+void load_flash3(const std::string& library);
+
+/// Whether `attention` can take bounded documents of such heads.
+bool attends_by_offsets(int64_t head_dim, const at::TensorOptions& options,
+                        AttentionBackend backend);
 
 /// Causal attention inside each document. q is [tokens, heads, head_dim]; k and v may have fewer
 /// heads. With `window` > 0 a token sees that many tokens, itself included. Shaped as q. Throws
@@ -115,6 +136,9 @@ struct HeadLossOptions {
   /// Promises that one backward will start at the loss itself, unscaled. Forward may then add the
   /// weight's gradient to its sink already.
   bool starts_backward = false;
+  bool tuned = false;  ///< as in LinearOptions
+  /// If defined, an fp32 factor for each target's loss. A target with 0 is never correct.
+  at::Tensor weights;
 };
 
 /// The rows of a chunk, where the options leave the choice.

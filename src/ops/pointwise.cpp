@@ -6,6 +6,7 @@
 #include "ops/expect_tensor.h"
 #include "ops/kernels.h"
 #include "ops/ops.h"
+#include "ops/row_sums.h"
 
 namespace shardwright::ops {
 namespace {
@@ -44,20 +45,24 @@ struct AddRmsNorm : torch::autograd::Function<AddRmsNorm> {
     const NormGradients result = kernels_for(saved[0]).add_rms_norm_backward(
         {gradients[0], of_sum, saved[0], saved[1], saved[2], context->needs_input_grad(1),
          saved_amax(*context)});
-    return {result.input, result.weight, has_residual ? result.input : at::Tensor(), {}, {}};
+    const at::Tensor of_weight =
+        result.weight_rows.defined() ? sum_rows_for({saved[2]}, result.weight_rows) : at::Tensor();
+    return {result.input, of_weight, has_residual ? result.input : at::Tensor(), {}, {}};
   }
 };
 
 struct Swiglu : torch::autograd::Function<Swiglu> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& gate_up, Amax amax) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& gate_up, Amax amax,
+                            const at::Tensor* gated) {
     save_amax(*context, amax);
     context->save_for_backward({gate_up});
-    return kernels_for(gate_up).swiglu(gate_up, amax);
+    return gated->defined() ? gated->detach() : kernels_for(gate_up).swiglu(gate_up, amax);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const at::Tensor gate_up = context->get_saved_variables()[0];
-    return {kernels_for(gate_up).swiglu_backward(gradients[0], gate_up, saved_amax(*context)), {}};
+    return {
+        kernels_for(gate_up).swiglu_backward(gradients[0], gate_up, saved_amax(*context)), {}, {}};
   }
 };
 
@@ -74,11 +79,11 @@ Normed add_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::T
   return {outputs[0], outputs[1]};
 }
 
-at::Tensor swiglu(const at::Tensor& gate_up, Amax amax) {
+at::Tensor swiglu(const at::Tensor& gate_up, Amax amax, const at::Tensor& gated) {
   if (gate_up.dim() != 2 || gate_up.size(1) % 2 != 0) {
     fail("swiglu: gate_up must be [tokens, 2 * width], but is {}", gate_up.sizes());
   }
-  return Swiglu::apply(gate_up, amax);
+  return Swiglu::apply(gate_up, amax, &gated);
 }
 
 }  // namespace shardwright::ops

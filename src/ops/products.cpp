@@ -14,15 +14,31 @@ at::Tensor widened(const at::Tensor& fp8) {
 
 }  // namespace
 
-void write_product(at::Tensor total, Write write, const at::Tensor& left, const at::Tensor& right,
-                   double scale) {
+void write_aten_product(at::Tensor total, Write write, const Product& product) {
+  const at::Tensor& left = product.left;
   const at::ScalarType dtype = total.scalar_type();
   const int keep = write == Write::kAdd ? 1 : 0;  // with 0, `total` is not read
-  if (left.is_cuda() && left.scalar_type() != dtype) {
-    at::addmm_out(total, total, left, right, dtype, keep, scale);
+  if (product.bias.defined()) {
+    at::addmm_out(total, product.bias, left, product.right, 1, product.scale);
+  } else if (left.is_cuda() && left.element_size() < total.element_size() && dtype == at::kFloat) {
+    at::addmm_out(total, total, left, product.right, dtype, keep, product.scale);
+  } else if (keep == 0 && product.scale == 1) {
+    at::mm_out(total, left.to(dtype), product.right.to(dtype));
   } else {
-    total.addmm_(left.to(dtype), right.to(dtype), keep, scale);
+    total.addmm_(left.to(dtype), product.right.to(dtype), keep, product.scale);
   }
+}
+
+void write_product(const at::Tensor& total, Write write, const Product& product) {
+  product.tuned ? write_tuned_product(total, write, product)
+                : write_aten_product(total, write, product);
+}
+
+at::Tensor new_product(const Product& product) {
+  at::Tensor result =
+      at::empty({product.left.size(0), product.right.size(1)}, product.left.options());
+  write_product(result, Write::kReplace, product);
+  return result;
 }
 
 void write_reference_fp8_product(const at::Tensor& total, Write write, const Fp8Product& product) {

@@ -11,9 +11,23 @@ inline Write write_mode(bool overwrite) {
   return overwrite ? Write::kReplace : Write::kAdd;
 }
 
-/// Writes scale * left @ right to `total`, which may be wider than the factors.
-void write_product(at::Tensor total, Write write, const at::Tensor& left, const at::Tensor& right,
-                   double scale = 1);
+/// scale * left @ right + bias.
+struct Product {
+  at::Tensor left;
+  at::Tensor right;
+  at::Tensor
+      bias;  ///< [columns], or undefined. With one, the product replaces a total of its dtype
+  double scale = 1;
+  bool tuned = false;  ///< a GPU's algorithm is chosen by timing, as tuner.h describes
+};
+
+/// `total` may be wider than the factors.
+void write_product(const at::Tensor& total, Write write, const Product& product);
+at::Tensor new_product(const Product& product);
+
+/// The two ways that write_product() chooses between.
+void write_aten_product(at::Tensor total, Write write, const Product& product);
+void write_tuned_product(const at::Tensor& total, Write write, const Product& product);
 
 /// Stands for `values` times `scale`, an fp32 scalar on the same device.
 struct Fp8Matrix {
@@ -29,6 +43,7 @@ struct Fp8Product {
   at::Tensor bias;  ///< bf16 [columns], or undefined
   /// Leaves the sums in the tensor cores' accumulators, which are narrower than fp32.
   bool fast_sums = false;
+  bool tuned = false;
 };
 
 /// Writes to a contiguous `total` in bf16 or fp32: through cuBLASLt on a GPU.

@@ -1,180 +1,112 @@
-// FP8 products call cuBLASLt directly, because at::_scaled_mm cannot add to its output.
-
 #include <ATen/ATen.h>
-#include <ATen/cuda/CUDAContextLight.h>
-#include <c10/cuda/CUDAStream.h>
-#include <cublasLt.h>
-#include <dlfcn.h>
-
-#include <bit>
 
 #include "base/check.h"
+#include "base/gpu.h"
+#include "ops/cublaslt.h"
 #include "ops/ops.h"
 #include "ops/products.h"
+#include "ops/tuner.h"
 
 namespace shardwright::ops {
 namespace {
 
-/// What NVIDIA recommends for Hopper.
-constexpr uint64_t kWorkspaceBytes = uint64_t{32} << 20;
-constexpr uint32_t kLeastAlignment = 16;
+constexpr int kTimedAlgorithms = 8;
+constexpr uintptr_t kLeastAlignment = 16;
 
-template <typename Signature>
-class Function;
+using Writer = std::function<void(const at::Tensor& total)>;
 
-/// A function of the cuBLASLt that torch has loaded. Linking could bring in the toolkit's copy,
-/// whose version need not be the one that torch's handle and cuBLAS come from.
-template <typename... Parameters>
-class Function<cublasStatus_t(Parameters...)> {
- public:
-  explicit Function(const char* name) : name_(name), address_(dlsym(RTLD_DEFAULT, name)) {
-    if (address_ == nullptr) {
-      fail<InputError>("FP8 needs {}, which this torch has not loaded. Use --dtype bf16.", name);
+bool is_aligned(const at::Tensor& x) {
+  return reinterpret_cast<uintptr_t>(x.const_data_ptr()) % kLeastAlignment == 0;
+}
+
+Tuner::Kind kind_of(const at::Tensor& total, Write write, const Product& product, bool fast_sums) {
+  Tuner::Kind kind{total.device().index(), static_cast<int64_t>(write), product.bias.defined(),
+                   fast_sums};
+  for (const at::Tensor& x : {total, product.left, product.right}) {
+    kind.insert(kind.end(), {static_cast<int64_t>(x.scalar_type()), x.stride(1) == 1,
+                             Tuner::size_class(x.size(0)), Tuner::size_class(x.size(1))});
+  }
+  return kind;
+}
+
+/// Writes by the fastest of `usual` and the algorithms that the heuristic lists.
+void write_by_fastest(const at::Tensor& total, Write write, const Product& product,
+                      const LtProduct::Scales& scales, const Writer& usual) {
+  static Tuner tuner;
+  static std::mutex mutex;
+  static std::map<Tuner::Kind, std::vector<LtProduct::Algorithm>> algorithms_by_kind;
+  const LtProduct lt(total, product, scales);
+  const Tuner::Kind kind = kind_of(total, write, product, scales.fast_sums);
+  const std::scoped_lock lock(mutex);
+  const auto [entry, is_new] = algorithms_by_kind.try_emplace(kind);
+  std::vector<LtProduct::Algorithm>& algorithms = entry->second;
+  if (is_new) algorithms = lt.algorithms(kTimedAlgorithms);
+
+  const size_t winner = tuner.fastest(kind, total.device(), [&] {
+    const auto on_scratch = [&](const Writer& writer) {
+      return [writer, &total, write] {
+        const at::Tensor scratch =
+            write == Write::kAdd ? at::zeros_like(total) : at::empty_like(total);
+        writer(scratch);
+        return std::vector{scratch};
+      };
+    };
+    Tuner::Contest contest{
+        fmt::format("the product of {} by {} in {}", product.left.sizes(), product.right.sizes(),
+                    c10::toString(product.left.scalar_type())),
+        {{"the default", on_scratch(usual)}}};
+    for (const LtProduct::Algorithm& algorithm : algorithms) {
+      contest.candidates.push_back(
+          {fmt::format("algorithm {}", contest.candidates.size()),
+           on_scratch([&](const at::Tensor& scratch) { lt.run(scratch, write, algorithm); })});
     }
-  }
+    return contest;
+  });
+  if (winner == 0 || !lt.can_use(algorithms[winner - 1])) return usual(total);
+  lt.run(total, write, algorithms[winner - 1]);
+}
 
-  void operator()(Parameters... arguments) const {
-    const cublasStatus_t status =
-        reinterpret_cast<cublasStatus_t (*)(Parameters...)>(address_)(arguments...);
-    if (status != CUBLAS_STATUS_SUCCESS) {
-      fail("{} failed with cuBLAS status {}", name_, static_cast<int>(status));
+void write_aligned_fp8(const at::Tensor& total, Write write, const Fp8Product& fp8) {
+  const Product product{fp8.left.values, fp8.right.values.t(),
+                        !fp8.bias.defined() || is_aligned(fp8.bias) ? fp8.bias : fp8.bias.clone()};
+  const LtProduct::Scales scales{fp8.left.scale, fp8.right.scale, fp8.fast_sums};
+  const auto usual = [&](const at::Tensor& into) {
+    const LtProduct lt(into, product, scales);
+    const std::vector<LtProduct::Algorithm> first = lt.algorithms(1);
+    if (first.empty()) {
+      fail<InputError>("cuBLASLt has no FP8 product of {} by {} for this GPU. Use --dtype bf16.",
+                       product.left.sizes(), product.right.sizes());
     }
-  }
-
- private:
-  const char* name_;
-  void* address_;
-};
-
-// NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is the name being declared
-#define CUBLASLT_FUNCTION(member, name) Function<decltype(name)> member{#name};
-
-/// The descriptors live on the stack, so none has to be destroyed.
-struct CublasLt {
-  CUBLASLT_FUNCTION(init_operation, cublasLtMatmulDescInit_internal)
-  CUBLASLT_FUNCTION(set_operation, cublasLtMatmulDescSetAttribute)
-  CUBLASLT_FUNCTION(init_layout, cublasLtMatrixLayoutInit_internal)
-  CUBLASLT_FUNCTION(init_preference, cublasLtMatmulPreferenceInit_internal)
-  CUBLASLT_FUNCTION(set_preference, cublasLtMatmulPreferenceSetAttribute)
-  CUBLASLT_FUNCTION(choose, cublasLtMatmulAlgoGetHeuristic)
-  CUBLASLT_FUNCTION(multiply, cublasLtMatmul)
-};
-
-const CublasLt& library() {
-  static const CublasLt functions;
-  return functions;
-}
-
-cudaDataType type_of(const at::Tensor& x) {
-  switch (x.scalar_type()) {
-    case at::kFloat8_e4m3fn:
-      return CUDA_R_8F_E4M3;
-    case at::kFloat8_e5m2:
-      return CUDA_R_8F_E5M2;
-    case at::kBFloat16:
-      return CUDA_R_16BF;
-    case at::kFloat:
-      return CUDA_R_32F;
-    default:
-      fail("an FP8 product cannot take {}", c10::toString(x.scalar_type()));
-  }
-}
-
-/// The largest power of two that divides the address, as far as cuBLASLt cares.
-uint32_t alignment_of(const at::Tensor& x) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(x.const_data_ptr()) | 256U;
-  return uint32_t{1} << std::countr_zero(address);
-}
-
-/// cuBLAS counts by columns, so it sees each of our matrices as its transpose. It computes
-/// total' = right @ left', and so its A is our right, transposed back, and its B our left.
-cublasLtMatrixLayoutOpaque_t layout_of(const at::Tensor& x) {
-  cublasLtMatrixLayoutOpaque_t layout{};
-  library().init_layout(&layout, sizeof(layout), type_of(x), x.size(1), x.size(0), x.size(1));
-  return layout;
-}
-
-cublasLtMatmulDescOpaque_t operation_of(const Fp8Product& product) {
-  cublasLtMatmulDescOpaque_t operation{};
-  library().init_operation(&operation, sizeof(operation), CUBLAS_COMPUTE_32F, CUDA_R_32F);
-  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
-    library().set_operation(&operation, attribute, static_cast<const void*>(&value), sizeof(value));
+    lt.run(into, write, first.front());
   };
-  set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-  set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.right.scale.const_data_ptr());
-  set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.left.scale.const_data_ptr());
-  set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(product.fast_sums));
-  if (product.bias.defined()) {
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.const_data_ptr());
-    set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(product.bias));
-  }
-  return operation;
-}
-
-cublasLtMatmulPreferenceOpaque_t preference_of(const at::Tensor& total, const Fp8Product& product) {
-  cublasLtMatmulPreferenceOpaque_t preference{};
-  library().init_preference(&preference, sizeof(preference));
-  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, const auto& value) {
-    library().set_preference(&preference, attribute, &value, sizeof(value));
-  };
-  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.right.values));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.left.values));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(total));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(total));
-  return preference;
-}
-
-void multiply(const at::Tensor& total, Write write, const Fp8Product& product) {
-  const c10::DeviceGuard guard(total.device());
-  cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
-  auto operation = operation_of(product);
-  auto preference = preference_of(total, product);
-  auto a = layout_of(product.right.values);
-  auto b = layout_of(product.left.values);
-  auto c = layout_of(total);
-
-  cublasLtMatmulHeuristicResult_t choice{};
-  int choices = 0;
-  library().choose(handle, &operation, &a, &b, &c, &c, &preference, 1, &choice, &choices);
-  if (choices == 0) {
-    fail<InputError>("cuBLASLt has no FP8 product of {} by {} for this GPU. Use --dtype bf16.",
-                     product.left.values.sizes(), product.right.values.t().sizes());
-  }
-  const at::Tensor workspace = at::empty({kWorkspaceBytes}, total.options().dtype(at::kByte));
-  const float one = 1;
-  const float keep = write == Write::kAdd ? 1 : 0;
-  library().multiply(handle, &operation, &one, product.right.values.const_data_ptr(), &a,
-                     product.left.values.const_data_ptr(), &b, &keep, total.const_data_ptr(), &c,
-                     total.mutable_data_ptr(), &c, &choice.algo, workspace.mutable_data_ptr(),
-                     kWorkspaceBytes, c10::cuda::getCurrentCUDAStream().stream());
+  fp8.tuned ? write_by_fastest(total, write, product, scales, usual) : usual(total);
 }
 
 }  // namespace
 
 void check_fp8_device(at::Device device) {
   if (device.is_cpu()) return;
-  const cudaDeviceProp& card = *at::cuda::getDeviceProperties(device.index());
-  if (std::pair(card.major, card.minor) < std::pair(8, 9)) {
+  if (const Gpu gpu = describe_gpu(device.index()); gpu.capability < Gpu::kFirstWithFp8) {
     fail<InputError>(
-        "FP8 needs a GPU of compute capability 8.9 or more (Ada, Hopper or newer), but this {} "
-        "has {}.{}. Use --dtype bf16.",
-        static_cast<const char*>(card.name), card.major, card.minor);
+        "FP8 needs a GPU of compute capability 8.9 or more (Ada, Hopper or newer), but this is {}. "
+        "Use --dtype bf16.",
+        gpu.str());
   }
-  library();
+  LtProduct::check_library();
+}
+
+void write_tuned_product(const at::Tensor& total, Write write, const Product& product) {
+  const auto usual = [&](const at::Tensor& into) { write_aten_product(into, write, product); };
+  const bool is_tunable = total.is_cuda() && product.left.scalar_type() == at::kBFloat16 &&
+                          LtProduct::accepts(total, product);
+  is_tunable ? write_by_fastest(total, write, product, {}, usual) : usual(total);
 }
 
 void write_fp8_product(const at::Tensor& total, Write write, const Fp8Product& product) {
   if (!total.is_cuda()) return write_reference_fp8_product(total, write, product);
-
-  Fp8Product aligned = product;
-  if (product.bias.defined() && alignment_of(product.bias) < kLeastAlignment) {
-    aligned.bias = product.bias.clone();
-  }
-  if (alignment_of(total) >= kLeastAlignment) return multiply(total, write, aligned);
+  if (is_aligned(total)) return write_aligned_fp8(total, write, product);
   const at::Tensor copy = total.clone();
-  multiply(copy, write, aligned);
+  write_aligned_fp8(copy, write, product);
   total.copy_(copy);
 }
 

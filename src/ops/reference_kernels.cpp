@@ -62,7 +62,8 @@ class ReferenceKernels final : public Kernels {
     at::Tensor scratch = gradient * unit;
 
     NormGradients result;
-    if (saved.needs_weight_gradient) result.weight = scratch.reshape({-1, width}).sum(0).to(dtype);
+    if (saved.needs_weight_gradient)
+      result.weight_rows = scratch.reshape({-1, width}).sum(0, /*keepdim=*/true);
     const at::Tensor along_unit = at::matmul(scratch, weight).unsqueeze_(-1);
     at::mul_out(scratch, gradient, weight);
     scratch.addcmul_(unit, along_unit, -1.0 / static_cast<double>(width)).mul_(saved.inverse_rms);
@@ -97,6 +98,11 @@ class ReferenceKernels final : public Kernels {
     return noted(result, amax);
   }
 
+  GatedProduct gated_product(const at::Tensor& x, const at::Tensor& weight) const override {
+    const at::Tensor gate_up = at::mm(x, weight.t());
+    return {gate_up, swiglu(gate_up, Amax::kSkip)};
+  }
+
   at::Tensor amax(const at::Tensor& x) const override { return largest_magnitude(x); }
 
   Fp8Cast cast_to_fp8(const at::Tensor& x, const at::Tensor& amax,
@@ -124,7 +130,7 @@ class ReferenceKernels final : public Kernels {
   }
 
   RowLosses cross_entropy(const at::Tensor& logits, const at::Tensor& labels,
-                          bool leave_gradient) const override {
+                          const at::Tensor& weights, bool leave_gradient) const override {
     const at::Tensor wide = widened(logits);
     const at::Tensor columns = labels.unsqueeze(1);
     const auto [largest, predicted] = wide.max(1, /*keepdim=*/true);
@@ -132,9 +138,15 @@ class ReferenceKernels final : public Kernels {
     const at::Tensor total = wide.exp_().sum(1, /*keepdim=*/true);
     if (leave_gradient) {
       wide.div_(total).scatter_add_(1, columns, at::full_like(at_label, -1));
+      if (weights.defined()) wide.mul_(weights.unsqueeze(1));
       if (!wide.is_same(logits)) logits.copy_(wide);
     }
-    return {total.log().sub_(at_label).squeeze(1), predicted.squeeze(1)};
+    RowLosses result{total.log().sub_(at_label).squeeze(1), predicted.squeeze(1)};
+    if (weights.defined()) {
+      result.losses.mul_(weights);
+      result.predicted.masked_fill_(weights.eq(0), -1);
+    }
+    return result;
   }
 };
 

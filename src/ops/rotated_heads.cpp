@@ -10,6 +10,7 @@
 #include "ops/expect_tensor.h"
 #include "ops/kernels.h"
 #include "ops/ops.h"
+#include "ops/row_sums.h"
 
 namespace shardwright::ops {
 namespace {
@@ -94,7 +95,8 @@ struct NormedRotatedHeads : torch::autograd::Function<NormedRotatedHeads> {
                                    .weight = saved[3 + part],
                                    .needs_weight_gradient = context->needs_input_grad(1 + part),
                                    .into = result};
-      return kernels_for(fused).add_rms_norm_backward(arguments).weight;
+      const at::Tensor rows = kernels_for(fused).add_rms_norm_backward(arguments).weight_rows;
+      return rows.defined() ? sum_rows_for({arguments.weight}, rows) : at::Tensor();
     };
     const at::Tensor of_query_norm = through_norm(0, inputs.q, results.q);
     const at::Tensor of_key_norm = through_norm(1, inputs.k, results.k);

@@ -32,8 +32,7 @@ std::vector<at::Tensor> zeros_like_shards(const std::vector<const ShardedParamet
   };
   Carver measure;
   lay_out(measure);
-  Carver flat(on_host ? pinned_bytes(measure.bytes(), device).zero_()
-                      : at::zeros({measure.bytes()}, at::device(device).dtype(at::kByte)));
+  Carver flat(zeroed_bytes(measure.bytes(), device, on_host));
   return lay_out(flat);
 }
 
@@ -69,7 +68,7 @@ void AdamW::allocate_states(const std::vector<const ShardedParameter*>& neighbou
   const std::vector<at::Tensor> first = zeros_like_shards(neighbours, device, on_host);
   const std::vector<at::Tensor> second = zeros_like_shards(neighbours, device, on_host);
   const at::Tensor steps =
-      at::zeros({std::ssize(neighbours)}, first.front().options().dtype(at::kLong));
+      at::zeros({std::ssize(neighbours)}, neighbours.front()->shard().options().dtype(at::kLong));
   for (int64_t i = 0; i < std::ssize(neighbours); ++i) {
     const at::Tensor& shard = neighbours[i]->shard();
     states_[neighbours[i]] = {first[i].view_as(shard), second[i].view_as(shard), steps[i]};
@@ -89,28 +88,83 @@ AdamWSlice AdamW::slice_of(const ShardedParameter& parameter, const AdamWSetting
     slice.rounding = {RandomField(options_.seed, parameter.name()).bits(0),
                       parameter.rows().begin * row_width(parameter.shape())};
   }
+  if (const at::Tensor& cast = parameter.cast_shard(); cast.defined()) {
+    slice.cast = elements(cast, 0, slice.weight.numel());
+  }
   return slice;
 }
 
-at::Tensor AdamW::step(double max_norm) {
-  engine_.reshard();
-  at::Tensor norm = gradient_norm(engine_);
+/// It holds all that it reads, so it may outlive the optimizer.
+struct AdamW::Update {
+  void add(AdamWSlice slice) {
+    const c10::Device device = norm.on_device.device();
+    auto& offloaded = slice.weight.device() == device ? moments_on_host : all_on_host;
+    (slice.exp_avg.device() == device ? on_device : offloaded).push_back(std::move(slice));
+  }
+
+  void operator()() const {
+    adamw_update(on_device, norm.on_device, norm.max);
+    if (!streamed) return;
+    streamed->update_with_moments_on_host(moments_on_host, norm);
+    streamed->update_on_host(all_on_host, norm);
+  }
+
+  StreamedUpdate::Norm norm;
+  std::shared_ptr<StreamedUpdate> streamed;
   std::vector<AdamWSlice> on_device;
   std::vector<AdamWSlice> moments_on_host;
   std::vector<AdamWSlice> all_on_host;
+};
+
+std::vector<AdamW::Update> AdamW::prepare_updates(double max_norm, bool by_unit) {
+  finish_step(/*wait=*/false);
+  engine_.reshard();
+  const std::vector<Unit*> units = engine_.units();
+  const bool offloads_shards =
+      std::ranges::any_of(units, [](const Unit* unit) { return unit->options().offload; });
+  StreamedUpdate::Norm norm{gradient_norm(engine_), {}, max_norm};
+  const c10::Device device = norm.on_device.device();
+  // This also waits for whatever the device was still reading from or writing to the host.
+  if (offloads_shards) norm.on_host = norm.on_device.cpu();
+  if (!streamed_ && !device.is_cpu() && (offloads_shards || options_.offload)) {
+    streamed_ = std::make_shared<StreamedUpdate>(device);
+  }
+  if (streamed_) streamed_->begin_step();
+
+  std::unordered_map<const ShardedParameter*, const AdamWSettings*> settings;
   for (const ParameterGroup& group : groups_) {
-    for (const ShardedParameter* parameter : group.parameters) {
-      if (!parameter->gradient().defined()) continue;
-      AdamWSlice slice = slice_of(*parameter, group.settings);
-      auto& offloaded = slice.weight.is_cpu() ? all_on_host : moments_on_host;
-      (slice.exp_avg.device() == norm.device() ? on_device : offloaded).push_back(std::move(slice));
+    for (const ShardedParameter* parameter : group.parameters)
+      settings[parameter] = &group.settings;
+  }
+  std::vector<Update> updates(by_unit ? std::max<size_t>(units.size(), 1) : 1, {norm, streamed_});
+  for (size_t index = 0; index < units.size(); ++index) {
+    for (const ShardedParameter& parameter : units[index]->parameters()) {
+      const auto found = settings.find(&parameter);
+      if (found == settings.end() || !parameter.gradient().defined()) continue;
+      updates[by_unit ? index : 0].add(slice_of(parameter, *found->second));
     }
   }
-  adamw_update(on_device, norm, max_norm);
-  if (moments_on_host.empty() && all_on_host.empty()) return norm;
-  if (!streamed_) streamed_ = std::make_shared<StreamedUpdate>(norm.device());
-  streamed_->run(moments_on_host, all_on_host, norm, max_norm);
+  return updates;
+}
+
+at::Tensor AdamW::step(double max_norm) {
+  const Update update = std::move(prepare_updates(max_norm, /*by_unit=*/false).front());
+  update();
+  finish_step();
+  return update.norm.on_device;
+}
+
+at::Tensor AdamW::step_lazily(double max_norm) {
+  std::vector<Update> updates = prepare_updates(max_norm, /*by_unit=*/true);
+  at::Tensor norm = updates.front().norm.on_device;
+  auto update = updates.begin();
+  for (Unit* unit : engine_.units()) unit->defer_update(std::move(*update++));
   return norm;
+}
+
+void AdamW::finish_step(bool wait) {
+  for (Unit* unit : engine_.units()) unit->finish_update();
+  if (wait && streamed_) streamed_->wait();
 }
 
 }  // namespace shardwright

@@ -29,6 +29,12 @@ void check_slice(const AdamWSlice& slice, size_t index, at::Device device) {
           index, device.str());
     }
   }
+  const at::Tensor& cast = slice.cast;
+  if (cast.defined() &&
+      (!is_flat(cast, device) || cast.numel() != weight.numel() || cast.dtype() != at::kBFloat16)) {
+    fail("adamw_update: the cast of slice {} must be contiguous bf16 on {}, of the weight's size",
+         index, device.str());
+  }
   if (!is_scalar(slice.step, at::kLong, device)) {
     fail("adamw_update: the step of slice {} must be an int64 scalar on {}", index, device.str());
   }

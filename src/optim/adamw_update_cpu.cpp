@@ -114,6 +114,18 @@ void update_chunk(const AdamWSlice& slice, const Chunk& chunk, float clip) {
       });
 }
 
+/// While the chunk is still in the cache.
+void cast_chunk(const AdamWSlice& slice, const Chunk& chunk) {
+  if (!slice.cast.defined()) return;
+  AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kBFloat16, at::kHalf, slice.weight.scalar_type(), "adamw", [&] {
+        const scalar_t* weight = slice.weight.const_data_ptr<scalar_t>() + chunk.begin;
+        std::transform(weight, weight + chunk.count,
+                       slice.cast.mutable_data_ptr<at::BFloat16>() + chunk.begin,
+                       [](scalar_t value) { return at::BFloat16(static_cast<float>(value)); });
+      });
+}
+
 double sum_chunk(const at::Tensor& tensor, const Chunk& chunk) {
   return AT_DISPATCH_FLOATING_TYPES_AND2(
       at::kBFloat16, at::kHalf, tensor.scalar_type(), "norm",
@@ -133,7 +145,10 @@ class CpuKernels final : public Kernels {
     std::vector<Chunk> chunks;
     for (size_t i = 0; i < slices.size(); ++i) append_chunks(i, slices[i].weight.numel(), chunks);
     parallel_for(std::ssize(chunks), 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) update_chunk(slices[chunks[i].tensor], chunks[i], clip);
+      for (int64_t i = begin; i < end; ++i) {
+        update_chunk(slices[chunks[i].tensor], chunks[i], clip);
+        cast_chunk(slices[chunks[i].tensor], chunks[i]);
+      }
     });
     for (const AdamWSlice& slice : slices) ++*slice.step.mutable_data_ptr<int64_t>();
   }

@@ -46,6 +46,7 @@ void update_slice(const AdamWSlice& slice, const at::Tensor& clip, const at::Ten
   write(slice.weight, values[0]);
   write(slice.exp_avg, values[1]);
   write(slice.exp_avg_sq, values[2]);
+  if (slice.cast.defined()) slice.cast.view(-1).copy_(slice.weight.view(-1));
   slice.step.add_(finite);
 }
 

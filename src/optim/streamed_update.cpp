@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <deque>
+
 #include "shard/buffer_pool.h"
 
 namespace shardwright {
@@ -10,12 +12,13 @@ namespace {
 using Member = at::Tensor AdamWSlice::*;
 
 /// The moments come first: they are on the host in any case.
-constexpr std::array<Member, 4> kTensors{&AdamWSlice::exp_avg, &AdamWSlice::exp_avg_sq,
-                                         &AdamWSlice::weight, &AdamWSlice::gradient};
+constexpr std::array<Member, 5> kTensors{&AdamWSlice::exp_avg, &AdamWSlice::exp_avg_sq,
+                                         &AdamWSlice::weight, &AdamWSlice::gradient,
+                                         &AdamWSlice::cast};
+constexpr auto kMoments = std::span(kTensors).first<2>();
 
-std::span<const Member> on_host(bool all) {
-  return std::span(kTensors).first(all ? 4 : 2);
-}
+/// So many elements of any dtype fill whole aligned parts of a slot.
+constexpr int64_t kChunkMultiple = 64;
 
 }  // namespace
 
@@ -26,71 +29,97 @@ StreamedUpdate::StreamedUpdate(c10::Device device, int64_t slot_bytes)
       download_(Stream::side(device)) {
   for (Slot& slot : ring_)
     slot.buffer = at::empty({slot_bytes}, at::device(device).dtype(at::kByte));
+  upload_.wait(Stream::current(device));  // which may still be using that memory for something else
 }
 
-void StreamedUpdate::cut(const AdamWSlice& slice, bool all_on_host,
-                         std::deque<Chunk>& chunks) const {
-  const int64_t most = slot_bytes_ / std::ssize(on_host(all_on_host)) / slice.weight.element_size();
-  for (int64_t first = 0; first < slice.weight.numel(); first += most) {
-    AdamWSlice part = slice;
-    for (const Member tensor : kTensors) part.*tensor = elements(slice.*tensor, first, most);
-    part.step = slice.step.clone();
-    if (part.rounding) part.rounding->first_index += first;
-    chunks.push_back({std::move(part), all_on_host});
+// The ring's memory goes back to the allocator, which knows nothing of the copies' streams.
+StreamedUpdate::~StreamedUpdate() {
+  try {
+    wait();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device has failed, or the process is ending.
   }
 }
 
-void StreamedUpdate::send(Slot& slot, const Chunk& chunk, const at::Tensor& norm, double max_norm) {
+// An empty slice is one chunk, since it counts its steps too.
+std::vector<AdamWSlice> StreamedUpdate::cut(const AdamWSlice& slice, Tensors on_host) const {
+  int64_t element_bytes = 0;
+  for (const Member tensor : on_host) {
+    if ((slice.*tensor).defined()) element_bytes += (slice.*tensor).element_size();
+  }
+  const int64_t most = slot_bytes_ / element_bytes / kChunkMultiple * kChunkMultiple;
+  std::vector<AdamWSlice> chunks;
+  for (int64_t first = 0; first == 0 || first < slice.weight.numel(); first += most) {
+    AdamWSlice& chunk = chunks.emplace_back(slice);
+    for (const Member tensor : kTensors) {
+      if ((slice.*tensor).defined()) chunk.*tensor = elements(slice.*tensor, first, most);
+    }
+    if (chunk.rounding) chunk.rounding->first_index += first;
+  }
+  return chunks;
+}
+
+void StreamedUpdate::send(const AdamWSlice& chunk, Tensors on_host, const Norm& norm) {
   const Stream compute = Stream::current(device_);
-  const AdamWSlice& home = chunk.slice;
-  AdamWSlice staged = home;
+  Slot& slot = ring_[sent_++ % kSlots];
+  AdamWSlice staged = chunk;
   upload_.wait(slot.downloaded);
   {
     const auto uploading = upload_.use();
     Carver carver(slot.buffer);
-    for (const Member tensor : on_host(chunk.all_on_host)) {
-      staged.*tensor = carver.take(1, home.weight.numel(), home.weight.scalar_type())[0];
-      (staged.*tensor).copy_(home.*tensor, /*non_blocking=*/true);
+    for (const Member tensor : on_host) {
+      const at::Tensor& home = chunk.*tensor;
+      if (!home.defined()) continue;
+      staged.*tensor = carver.take(1, home.numel(), home.scalar_type())[0];
+      if (tensor != &AdamWSlice::cast) (staged.*tensor).copy_(home, /*non_blocking=*/true);
     }
   }
-  staged.step = at::full({}, home.step.item(), at::device(device_).dtype(at::kLong));
   compute.wait(upload_);
-  adamw_update({&staged, 1}, norm, max_norm);
+  adamw_update({&staged, 1}, norm.on_device, norm.max);
 
   download_.wait(compute);
   const auto downloading = download_.use();
-  for (const Member tensor : on_host(chunk.all_on_host)) {
-    if (tensor != &AdamWSlice::gradient)
-      (home.*tensor).copy_(staged.*tensor, /*non_blocking=*/true);
+  for (const Member tensor : on_host) {
+    const at::Tensor& home = chunk.*tensor;
+    if (home.defined() && tensor != &AdamWSlice::gradient)
+      home.copy_(staged.*tensor, /*non_blocking=*/true);
   }
   slot.downloaded = download_.record();
 }
 
-void StreamedUpdate::run(std::span<const AdamWSlice> moments_on_host,
-                         std::span<const AdamWSlice> all_on_host, const at::Tensor& norm,
-                         double max_norm) {
-  // This also waits for whatever the device was still reading from or writing to the host.
-  const at::Tensor host_norm = norm.cpu();
-  if (!std::isfinite(host_norm.item<float>())) return;
-  std::deque<Chunk> chunks;
-  for (const AdamWSlice& slice : moments_on_host) cut(slice, false, chunks);
-  for (const AdamWSlice& slice : all_on_host) cut(slice, true, chunks);
-
-  for (size_t sent = 0; !chunks.empty();) {
-    const bool host_helps = chunks.back().all_on_host;
-    for (int i = 0; i < kSlots && !chunks.empty(); ++i, ++sent, chunks.pop_front()) {
-      Slot& slot = ring_[sent % kSlots];
-      if (host_helps && !slot.downloaded.is_reached()) break;
-      send(slot, chunks.front(), norm, max_norm);
+void StreamedUpdate::update_with_moments_on_host(std::span<const AdamWSlice> slices,
+                                                 const Norm& norm) {
+  for (const AdamWSlice& slice : slices) {
+    std::vector<AdamWSlice> chunks = cut(slice, kMoments);
+    for (AdamWSlice& chunk : chunks) {
+      if (&chunk != &chunks.back()) chunk.step = chunk.step.clone();  // only the last one counts
+      send(chunk, kMoments, norm);
     }
-    if (!host_helps || chunks.empty()) continue;
-    adamw_update({&chunks.back().slice, 1}, host_norm, max_norm);
+  }
+}
+
+void StreamedUpdate::update_on_host(std::span<const AdamWSlice> slices, const Norm& norm) {
+  if (slices.empty() || !std::isfinite(norm.on_host.item<float>())) return;
+  std::deque<AdamWSlice> chunks;
+  for (const AdamWSlice& slice : slices) {
+    for (AdamWSlice& chunk : cut(slice, kTensors)) {
+      chunks.emplace_back(std::move(chunk)).step = slice.step.clone();
+    }
+    slice.step.add_(1);
+  }
+  while (!chunks.empty()) {
+    for (int i = 0; i < kSlots && !chunks.empty() && ring_[sent_ % kSlots].downloaded.is_reached();
+         ++i) {
+      AdamWSlice& chunk = chunks.front();
+      chunk.step = at::full({}, chunk.step.item(), at::device(device_).dtype(at::kLong));
+      send(chunk, kTensors, norm);
+      chunks.pop_front();
+    }
+    if (chunks.empty()) break;
+    adamw_update({&chunks.back(), 1}, norm.on_host, norm.max);
     chunks.pop_back();
   }
-  download_.record().synchronize();
-  for (const auto slices : {moments_on_host, all_on_host}) {
-    for (const AdamWSlice& slice : slices) slice.step.add_(1);
-  }
+  Stream::current(device_).wait(download_);
 }
 
 }  // namespace shardwright

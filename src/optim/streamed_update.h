@@ -1,7 +1,7 @@
 #pragma once
 
 #include <array>
-#include <deque>
+#include <vector>
 
 #include "shardwright/base/stream.h"
 #include "shardwright/optim/adamw_update.h"
@@ -20,31 +20,44 @@ class StreamedUpdate {
   static constexpr int64_t kSlotBytes = 64 << 20;
 
   explicit StreamedUpdate(c10::Device device, int64_t slot_bytes = kSlotBytes);
+  StreamedUpdate(const StreamedUpdate&) = delete;
+  StreamedUpdate& operator=(const StreamedUpdate&) = delete;
+  ~StreamedUpdate();
 
-  /// As adamw_update, but it returns when all is done. The slices' moments and steps are on the
-  /// host; those of `all_on_host` have their weights and gradients there too.
-  void run(std::span<const AdamWSlice> moments_on_host, std::span<const AdamWSlice> all_on_host,
-           const at::Tensor& norm, double max_norm);
+  /// A global norm. Only an update of slices that are all on the host needs it there.
+  struct Norm {
+    at::Tensor on_device;
+    at::Tensor on_host;
+    double max = 0;
+  };
+
+  /// As adamw_update, for slices whose moments alone are on the host. The host does not wait.
+  void update_with_moments_on_host(std::span<const AdamWSlice> slices, const Norm& norm);
+  /// The same for slices that are all on the host, where no copy may be using them. The current
+  /// stream may read them afterwards.
+  void update_on_host(std::span<const AdamWSlice> slices, const Norm& norm);
+  /// Blocks until the host may read what was updated.
+  void wait() const { download_.record().synchronize(); }
+  /// Call it before the first update of a step: each reads what the one before has written.
+  void begin_step() const { upload_.wait(download_); }
 
  private:
-  struct Chunk {
-    AdamWSlice slice;  ///< with a step of its own, which is thrown away
-    bool all_on_host;
-  };
+  using Tensors = std::span<at::Tensor AdamWSlice::*const>;
 
   struct Slot {
     at::Tensor buffer;
     Event downloaded;
   };
 
-  void cut(const AdamWSlice& slice, bool all_on_host, std::deque<Chunk>& chunks) const;
-  void send(Slot& slot, const Chunk& chunk, const at::Tensor& norm, double max_norm);
+  std::vector<AdamWSlice> cut(const AdamWSlice& slice, Tensors on_host) const;
+  void send(const AdamWSlice& chunk, Tensors on_host, const Norm& norm);
 
   c10::Device device_;
   int64_t slot_bytes_;
   Stream upload_;
   Stream download_;
   std::array<Slot, kSlots> ring_;
+  size_t sent_ = 0;
 };
 
 }  // namespace shardwright

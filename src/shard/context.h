@@ -69,13 +69,32 @@ class PlainTensorScope {
 /// Communication and the local work that follows it, overlapped with compute.
 class SideWork {
  public:
+  SideWork() = default;
+  SideWork(const SideWork&) = delete;
+  SideWork& operator=(const SideWork&) = delete;
+
+  /// Its owner's buffers go back to the allocator next, which hands them out to the compute stream.
+  ~SideWork() {
+    try {
+      launcher_.wait(done_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The device has failed, or the process is ending.
+    }
+  }
+
   /// A device queues `start` and `finish` now, on `side`. The CPU leaves `finish` until join().
   void launch(const Stream& side, const Stream& compute, c10::function_ref<Pending()> start,
               std::function<void()> finish) {
     side.wait(compute);
     const auto on_side = side.use();
     const BesideCompute beside;
-    pending_ = start();
+    launcher_ = compute;
+    try {
+      pending_ = start();
+    } catch (...) {  // it may have queued copies before its messages were refused
+      done_ = side.record();
+      throw;
+    }
     finish_ = std::move(finish);
     if (!side.is_asynchronous()) return;
     if (pending_.is_in_flight()) on_device_ = pending_.label();
@@ -101,6 +120,7 @@ class SideWork {
   Pending pending_;
   std::function<void()> finish_;
   Event done_;
+  Stream launcher_;
   std::optional<Label> on_device_;  ///< the messages that `done_` waits for
 };
 

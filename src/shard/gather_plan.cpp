@@ -5,6 +5,13 @@
 #include "base/check.h"
 
 namespace shardwright {
+namespace {
+
+const at::Tensor& source_of(const ShardedParameter& parameter) {
+  return parameter.cast_shard().defined() ? parameter.cast_shard() : parameter.padded_shard();
+}
+
+}  // namespace
 
 GatherPlan::GatherPlan(Unit& unit, ShardContext& context)
     : context_(context),
@@ -12,7 +19,7 @@ GatherPlan::GatherPlan(Unit& unit, ShardContext& context)
       point_to_point_(context.uses_point_to_point(unit.options())) {
   const int ranks = context.groups.shards.size();
   for (ShardedParameter& parameter : unit.parameters()) {
-    const at::Tensor& shard = parameter.padded_shard();
+    const at::Tensor& shard = source_of(parameter);
     const at::Tensor& full = parameter.full();
     const bool is_whole =
         ranks == 1 && shard.dtype() == full.dtype() && shard.device() == full.device();
@@ -62,16 +69,42 @@ void GatherPlan::start() {
   const PlainTensorScope plain;
   context_.announce(label_);
   state_ = State::gathering;
-  if (places_.empty()) return;
+  if (casts_are_stale_) refresh_casts();
+  if (places_.empty() && !update_) return;
   buffer_ = context_.pool.take(buffer_bytes_);
-  const Stream compute = context_.compute_stream();
-  if (part_.defined()) {
-    work_.launch(
-        context_.gather_stream, compute, [&] { return post_parts(); }, nullptr);
-  } else {
-    work_.launch(
-        context_.gather_stream, compute, [&] { return post(); }, [this] { unpack(); });
+  running_update_ = std::exchange(update_, nullptr);
+  const auto begin = [&] {
+    if (running_update_) running_update_();
+    return part_.defined() ? post_parts() : post();
+  };
+  work_.launch(context_.gather_stream, context_.compute_stream(), begin,
+               [this, has_packed = !part_.defined()] {
+                 if (has_packed) unpack();
+               });
+}
+
+void GatherPlan::refresh_casts() {
+  casts_are_stale_ = false;
+  std::vector<ShardedParameter*> all = whole_;
+  for (const Place& place : places_) all.push_back(place.parameter);
+  for (const ShardedParameter* parameter : all) {
+    if (parameter->cast_shard().defined()) parameter->cast_shard().copy_(parameter->padded_shard());
   }
+}
+
+void GatherPlan::join() {
+  work_.join(context_.compute_stream());
+  running_update_ = nullptr;
+}
+
+void GatherPlan::defer_update(std::function<void()> update) {
+  finish_update();
+  update_ = std::move(update);
+}
+
+void GatherPlan::finish_update() {
+  if (running_update_) join();
+  if (update_) std::exchange(update_, nullptr)();
 }
 
 void GatherPlan::cast_own_rows() {
@@ -82,7 +115,7 @@ void GatherPlan::cast_own_rows() {
     const int64_t offset = place.packed_at
                                ? packed_.offset + rank * packed_.bytes + *place.packed_at
                                : place.offset + rank * place.bytes;
-    shards.push_back(place.parameter->padded_shard());
+    shards.push_back(source_of(*place.parameter));
     own_rows.push_back(
         window(buffer_, offset, {shards.back().numel()}, place.parameter->full().scalar_type()));
   }
@@ -90,6 +123,7 @@ void GatherPlan::cast_own_rows() {
 }
 
 Pending GatherPlan::post() {
+  if (places_.empty()) return {};
   cast_own_rows();
   const Group& group = context_.groups.shards;
   if (group.size() == 1) return {};
@@ -148,18 +182,18 @@ void GatherPlan::wait() {
   start();
   if (state_ == State::gathered) return;
   const PlainTensorScope plain;
-  work_.join(context_.compute_stream());
+  join();
   context_.pool.give_back(part_);
   auto* const start = buffer_.defined() ? buffer_.data_ptr<uint8_t>() : nullptr;
   for (const Place& place : places_) place.parameter->bind(start + place.offset);
-  for (ShardedParameter* parameter : whole_) parameter->bind(parameter->padded_shard().data_ptr());
+  for (ShardedParameter* parameter : whole_) parameter->bind(source_of(*parameter).data_ptr());
   state_ = State::gathered;
 }
 
 void GatherPlan::release() {
   if (state_ == State::sharded && !part_.defined()) return;
   const PlainTensorScope plain;
-  work_.join(context_.compute_stream());
+  join();
   for (const Place& place : places_) place.parameter->release();
   for (ShardedParameter* parameter : whole_) parameter->release();
   context_.pool.give_back(buffer_);

@@ -23,6 +23,11 @@ class GatherPlan {
   /// of `ranks` neighbours. release() forgets the part.
   void release_over(int ranks);
 
+  /// As those of Unit.
+  void defer_update(std::function<void()> update);
+  void finish_update();
+  void forget_casts() { casts_are_stale_ = true; }
+
  private:
   /// Equal rows in the buffer, one for each rank.
   struct Rows {
@@ -39,6 +44,8 @@ class GatherPlan {
 
   void lay_out_packed();
   at::Tensor bytes_at(int64_t offset, int64_t bytes) const;
+  void refresh_casts();
+  void join();
   void cast_own_rows();
   Pending post();
   Pending exchange_rows(const std::vector<Rows>& messages, int first_rank, int ranks) const;
@@ -61,6 +68,9 @@ class GatherPlan {
   at::Tensor buffer_;
   at::Tensor part_;
   int part_ranks_ = 0;
+  bool casts_are_stale_ = true;
+  std::function<void()> update_;
+  std::function<void()> running_update_;  ///< holds the tensors that the gather's stream reads
   SideWork work_;
 };
 

@@ -123,11 +123,15 @@ std::vector<at::Tensor> GradientBucket::take_gradients() {
   return gradients;
 }
 
-std::unique_ptr<ReducePlan> GradientBucket::plan(std::vector<at::Tensor> gradients) const {
+std::unique_ptr<ReducePlan> GradientBucket::plan(std::vector<at::Tensor> gradients,
+                                                 bool overwrite) const {
   const Group& group = context_.groups.shards;
   if (group.size() == 1) return plan_alone(layout_, std::move(gradients), written_);
   if (exchanges()) return plan_exchange(group, layout_, std::move(gradients), dtype_);
-  return plan_sum(group, layout_, std::move(gradients), sum_dtype());
+  const bool sums_in_place = overwrite && scale() == 1 && sum_dtype() == dtype_ &&
+                             !is_offloaded() && !group.role().registers_buffers;
+  return plan_sum(group, layout_, std::move(gradients), sum_dtype(),
+                  sums_in_place ? accumulator_ : at::Tensor());
 }
 
 void GradientBucket::start_reduction() {
@@ -136,7 +140,7 @@ void GradientBucket::start_reduction() {
   const Label label = "reduce " + unit_.name();
   context_.announce(label);
   const bool overwrite = open_round();
-  plan_ = plan(take_gradients());
+  plan_ = plan(take_gradients(), overwrite);
 
   const auto carve = [&](Carver carver) {
     plan_->carve(carver);
@@ -175,7 +179,9 @@ bool GradientBucket::prepare_accumulator() {
   const auto has_gradient = [](const ShardedParameter* p) { return p->has_gradient_; };
   if (std::none_of(parameters_.begin(), parameters_.end(), has_gradient)) return true;
   for (ShardedParameter* parameter : parameters_) {
-    if (!parameter->has_gradient_) parameter->gradient_.zero_();
+    if (parameter->has_gradient_) continue;
+    if (is_offloaded()) context_.compute_stream().record().synchronize();  // it may be on its way
+    parameter->gradient_.zero_();
   }
   return false;
 }

@@ -55,7 +55,7 @@ class GradientBucket {
   std::optional<GradientSink> claim_staging(const Run& run);
   at::Tensor take_gradient(size_t index);
   std::vector<at::Tensor> take_gradients();
-  std::unique_ptr<ReducePlan> plan(std::vector<at::Tensor> gradients) const;
+  std::unique_ptr<ReducePlan> plan(std::vector<at::Tensor> gradients, bool overwrite) const;
   void allocate_accumulator();
   bool open_round();
   bool prepare_accumulator();

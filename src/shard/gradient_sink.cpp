@@ -7,6 +7,17 @@
 #include "shard/gradient_bucket.h"
 
 namespace shardwright {
+namespace {
+
+bool lie_end_to_end(std::span<const at::Tensor> parts) {
+  const auto has_gap = [](const at::Tensor& part, const at::Tensor& next) {
+    return !part.is_alias_of(next) || part.storage_offset() + part.numel() != next.storage_offset();
+  };
+  return std::ranges::all_of(parts, &at::Tensor::defined) &&
+         std::ranges::adjacent_find(parts, has_gap) == parts.end();
+}
+
+}  // namespace
 
 std::optional<GradientSink> claim_gradient(at::TensorList weights) {
   // A backward that builds a graph needs its gradients to pass through autograd.
@@ -54,13 +65,17 @@ std::optional<GradientSink> GradientBucket::claim_accumulator(const Run& run) {
                       overwrite};
 }
 
-// A sum in a wider dtype would start with a cast, which the product can do as it writes.
+// A sum in a wider dtype would start with a cast, which the product can do as it writes. So can it
+// add to a gradient that waits for a later backward.
 std::optional<GradientSink> GradientBucket::claim_staging(const Run& run) {
   const at::ScalarType computed = parameters_[run.first]->full().scalar_type();
-  if (exchanges() || sum_dtype() != dtype_ || computed == dtype_) return {};
+  const bool defers = has_deferred_ || !unit_.backward_settings().reduce_gradients;
+  if (!defers && (exchanges() || sum_dtype() != dtype_ || computed == dtype_)) return {};
   const auto parts = std::span(deferred_).subspan(run.first, run.end - run.first);
-  if (parts.size() == 1 && parts[0].defined()) return GradientSink{parts[0].view(run.shape), false};
-  if (std::any_of(parts.begin(), parts.end(), std::mem_fn(&at::Tensor::defined))) return {};
+  if (std::ranges::any_of(parts, &at::Tensor::defined)) {
+    if (!lie_end_to_end(parts)) return {};
+    return GradientSink{window(parts.front(), 0, run.shape, dtype_), false};
+  }
 
   const auto item = static_cast<int64_t>(c10::elementSize(dtype_));
   const int64_t bytes = c10::multiply_integers(run.shape) * item;

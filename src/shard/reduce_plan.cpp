@@ -130,12 +130,21 @@ class ExchangePlan final : public ReducePlan {
 class SumPlan final : public ReducePlan {
  public:
   SumPlan(const Group& group, const GradientLayout& layout, std::vector<at::Tensor> gradients,
-          at::ScalarType dtype)
-      : group_(group), layout_(layout), gradients_(std::move(gradients)), dtype_(dtype) {}
+          at::ScalarType dtype, at::Tensor total)
+      : group_(group),
+        layout_(layout),
+        gradients_(std::move(gradients)),
+        dtype_(dtype),
+        sums_in_place_(total.defined()),
+        sums_(std::move(total)) {}
 
   // The back end needs equal parts in one dtype. A gradient that has them is sent from where it is.
   void carve(Carver& carver) override {
-    sums_ = carver.take(1, layout_.size, dtype_);
+    if (!sums_in_place_) sums_ = carver.take(1, layout_.size, dtype_);
+    if (layout_.packed_size > 0) {
+      packed_ = carver.take(group_.size(), layout_.packed_size, dtype_);
+      junk_ = carver.take(group_.size(), kSlotAlignment, dtype_);
+    }
     inputs_ = gradients_;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const int64_t padded = layout_.slots[i].padded_size * group_.size();
@@ -153,28 +162,51 @@ class SumPlan final : public ReducePlan {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const GradientSlot& slot = layout_.slots[i];
       const int64_t padded = inputs_[i].numel();
-      inputs.push_back(elements(inputs_[i], 0, padded));
-      outputs.push_back(elements(sums_, slot.offset, slot.padded_size));
+      if (!slot.packed) {
+        inputs.push_back(elements(inputs_[i], 0, padded));
+        outputs.push_back(elements(sums_, slot.offset, slot.padded_size));
+      }
       if (inputs_[i].is_same(gradients_[i])) continue;
       staged.push_back(elements(inputs_[i], 0, slot.full_size));
       sources.push_back(gradients_[i]);
       if (padded > slot.full_size) elements(inputs_[i], slot.full_size, padded).zero_();
     }
     if (!staged.empty()) at::_foreach_copy_(staged, sources);
+    if (layout_.packed_size > 0) {
+      inputs.push_back(pack());
+      outputs.push_back(elements(sums_, 0, layout_.packed_size));
+    }
     return group_.reduce_scatter(outputs, inputs, label);
   }
 
   void add_to(const at::Tensor& total, double scale, bool overwrite) override {
-    add_term(total, elements(sums_, 0, layout_.size), scale, overwrite);
+    if (!sums_in_place_) add_term(total, elements(sums_, 0, layout_.size), scale, overwrite);
   }
 
  private:
+  /// One row for each rank, laid out as the flat gradient's start. One kernel writes them all.
+  at::Tensor pack() {
+    std::vector<at::Tensor> columns;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (!layout_.slots[i].packed) continue;
+      const int64_t width = layout_.slots[i].padded_size;
+      columns.push_back(window(inputs_[i], 0, {group_.size(), width}, dtype_));
+      if (const int64_t gap = -width & (kSlotAlignment - 1); gap > 0) {
+        columns.push_back(window(junk_, 0, {group_.size(), gap}, dtype_));
+      }
+    }
+    return at::cat_out(packed_, columns, 1).view(-1);
+  }
+
   const Group& group_;
   const GradientLayout& layout_;
   std::vector<at::Tensor> gradients_;
   at::ScalarType dtype_;
-  std::vector<at::Tensor> inputs_;
+  bool sums_in_place_;
   at::Tensor sums_;
+  std::vector<at::Tensor> inputs_;
+  at::Tensor packed_;
+  at::Tensor junk_;  ///< fills the gaps between slots
 };
 
 }  // namespace
@@ -192,8 +224,9 @@ std::unique_ptr<ReducePlan> plan_exchange(const Group& group, const GradientLayo
 }
 
 std::unique_ptr<ReducePlan> plan_sum(const Group& group, const GradientLayout& layout,
-                                     std::vector<at::Tensor> gradients, at::ScalarType dtype) {
-  return std::make_unique<SumPlan>(group, layout, std::move(gradients), dtype);
+                                     std::vector<at::Tensor> gradients, at::ScalarType dtype,
+                                     at::Tensor total) {
+  return std::make_unique<SumPlan>(group, layout, std::move(gradients), dtype, std::move(total));
 }
 
 }  // namespace shardwright

@@ -44,7 +44,9 @@ std::unique_ptr<ReducePlan> plan_alone(const GradientLayout& layout,
 std::unique_ptr<ReducePlan> plan_exchange(const Group& group, const GradientLayout& layout,
                                           std::vector<at::Tensor> gradients,
                                           at::ScalarType total_dtype);
+/// If `total` is defined, the sums replace its contents as they are, and add_to() does nothing.
 std::unique_ptr<ReducePlan> plan_sum(const Group& group, const GradientLayout& layout,
-                                     std::vector<at::Tensor> gradients, at::ScalarType dtype);
+                                     std::vector<at::Tensor> gradients, at::ScalarType dtype,
+                                     at::Tensor total);
 
 }  // namespace shardwright

@@ -41,7 +41,9 @@ void Scheduler::begin_pass() {
   if (is_recompute) {
     begin_backward();
   } else {
+    await_failed_backward();
     recover_from_failed_backward();
+    forward_thread_ = std::this_thread::get_id();
     ++pass_number_;
   }
   pass_ = std::make_unique<Pass>(context.groups.device);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <set>
+#include <thread>
 #include <unordered_map>
 
 #include "shard/context.h"
@@ -84,11 +85,13 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void settle_gradients();
   void unpin_open_calls();
   void end_backward();
+  void await_failed_backward() const;
   void recover_from_failed_backward();
 
   std::unique_ptr<Pass> pass_;
   int64_t pass_number_ = 0;
   int depth_ = 0;
+  std::thread::id forward_thread_;
   /// For each outermost unit, the calls of its latest pass: the forecast for its next.
   std::unordered_map<Unit*, std::vector<Unit*>> orders_;
   /// For each unit, the one called before it: the forecast for recomputed calls.

@@ -130,7 +130,7 @@ void Scheduler::end_backward() {
   if (!creates_graph_) held_for_graph_.clear();
   bool offloads = false;
   for (Unit& unit : units) {
-    offloads |= unit.options().offload;
+    offloads |= unit.options().offload && unit.backward_.wait_for_offload;
     if (!unit.backward_.reshard_after_backward) {
       unit.fresh_in_pass_ = kNextPass;
     } else {
@@ -143,8 +143,22 @@ void Scheduler::end_backward() {
   if (on_backward_end) on_backward_end();
 }
 
+// A device's autograd thread lets go of a failed backward only after the caller has the error. The
+// thread that ran forward is almost surely that caller; any other may be beside a backward that
+// runs.
+void Scheduler::await_failed_backward() const {
+  using namespace std::chrono_literals;
+  if (std::this_thread::get_id() != forward_thread_) return;
+  const auto give_up = std::chrono::steady_clock::now() + 5s;
+  while (in_backward_ && !backward_alive_.expired() && std::chrono::steady_clock::now() < give_up) {
+    std::this_thread::sleep_for(100us);
+  }
+}
+
 void Scheduler::recover() {
-  if (!is_busy() && backward_alive_.expired()) recover_from_failed_backward();
+  if (is_busy()) return;
+  await_failed_backward();
+  if (backward_alive_.expired()) recover_from_failed_backward();
 }
 
 void Scheduler::recover_from_failed_backward() {
@@ -158,6 +172,7 @@ void Scheduler::recover_from_failed_backward() {
 }
 
 void Scheduler::zero_grad() {
+  recover();
   for (Unit& unit : units) {
     for (ShardedParameter& parameter : unit.parameters()) parameter.clear_gradient();
     for (const auto& bucket : unit.buckets_) bucket->drop_unreduced();

@@ -26,9 +26,7 @@ Unit::Unit(std::string name, const std::vector<ParameterSpec>& specs, const Shar
     if (!spec.shard.defined()) lay_out(spec, flats[spec.dtype]);
   }
   for (auto& [dtype, flat] : flats) {
-    const c10::Device device = context.groups.device;
-    flat = Carver(options.offload ? pinned_bytes(flat.bytes(), device).zero_()
-                                  : at::zeros({flat.bytes()}, at::device(device).dtype(at::kByte)));
+    flat = Carver(zeroed_bytes(flat.bytes(), context.groups.device, options.offload));
   }
   for (const ParameterSpec& spec : specs) {
     const at::ScalarType compute =
@@ -37,7 +35,34 @@ Unit::Unit(std::string name, const std::vector<ParameterSpec>& specs, const Shar
     parameters_.emplace_back(spec, std::move(memory), group.rank(), group.size(),
                              at::device(context.groups.device).dtype(compute));
   }
+  if (options.keep_cast) allocate_casts();
   gather_ = std::make_unique<GatherPlan>(*this, context);
+}
+
+// Laid out as a gather would, so that on one rank the weights of a product lie end to end.
+void Unit::allocate_casts() {
+  const auto lay_out = [&](Carver carver) {
+    for (ShardedParameter& parameter : parameters_) {
+      if (parameter.shard().dtype() != at::kFloat || parameter.full().dtype() != at::kBFloat16)
+        continue;
+      const at::Tensor row = carver.take(1, parameter.padded_shard().numel(), at::kBFloat16);
+      if (row.defined()) parameter.cast_shard_ = row[0];
+    }
+    return carver.bytes();
+  };
+  lay_out(Carver(zeroed_bytes(lay_out(Carver()), context_.groups.device, options_.offload)));
+}
+
+void Unit::defer_update(std::function<void()> update) {
+  gather_->defer_update(std::move(update));
+}
+
+void Unit::finish_update() {
+  gather_->finish_update();
+}
+
+void Unit::forget_casts() {
+  gather_->forget_casts();
 }
 
 Unit::~Unit() = default;

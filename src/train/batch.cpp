@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/random.h"
+#include "shardwright/base/rows.h"
 
 namespace shardwright {
 namespace {
@@ -38,28 +39,30 @@ std::vector<at::Tensor> upload(const std::vector<std::vector<int64_t>>& columns,
   return all.to(device, /*non_blocking=*/true).split_with_sizes(sizes);
 }
 
-}  // namespace
+/// The rows of a pass, end to end.
+struct Rows {
+  Rows(std::span<const Sample> samples, uint64_t seed) {
+    for (const Sample& sample : samples) {
+      append_tokens(sample, seed, tokens);
+      for (const Row& row : sample.rows) lengths.push_back(row.size());
+    }
+  }
 
-BatchMaker::BatchMaker(Group context, const DecoderConfig& config, at::Device device,
-                       std::optional<uint64_t> dropout_seed)
-    : context_(std::move(context)),
-      shape_{config.heads, config.kv_heads, std::ranges::max(config.windows)},
-      device_(device),
-      dropout_seed_(dropout_seed) {}
+  /// With fillers of about equal length.
+  void pad_to(int64_t token_count, int64_t documents) {
+    for (int64_t left = documents - std::ssize(lengths); left > 0; --left) {
+      lengths.push_back((token_count - std::ssize(tokens)) / left);
+      tokens.resize(tokens.size() + lengths.back());
+    }
+  }
 
-Batch BatchMaker::make(std::span<const Sample> samples) const {
   std::vector<Token> tokens;
   std::vector<int64_t> lengths;
-  for (const Sample& sample : samples) {
-    append_tokens(sample, dropout_seed_.value_or(0), tokens);
-    for (const Row& row : sample.rows) lengths.push_back(row.size());
-  }
-  if (samples.empty()) {
-    tokens.emplace_back();
-    lengths.push_back(1);
-  }
-  const ops::ContextSplit split(context_, std::move(lengths), shape_, device_);
+};
 
+/// Fillers, which are the first token's, bring the targets up to `least_targets`.
+Batch batch_of(const std::vector<Token>& tokens, const ops::ContextSplit& split, bool has_dropout,
+               int64_t least_targets) {
   std::vector<int64_t> ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> predictors;
@@ -73,12 +76,85 @@ Batch BatchMaker::make(std::span<const Sample> samples) const {
     }
     ids.push_back(token.id);
     positions.push_back(token.position);
-    if (dropout_seed_) keys.push_back(token.dropout_key);
+    if (has_dropout) keys.push_back(token.dropout_key);
   }
+  labels.resize(std::max(std::ssize(labels), least_targets));
+  predictors.resize(labels.size());
   const std::vector<at::Tensor> columns =
-      upload({ids, positions, predictors, labels, keys}, device_);
+      upload({ids, positions, predictors, labels, keys}, split.documents().offsets.device());
   return {split,      columns[0], columns[1],
-          columns[2], columns[3], dropout_seed_ ? columns[4] : at::Tensor()};
+          columns[2], columns[3], has_dropout ? columns[4] : at::Tensor()};
+}
+
+StepSize size_of(std::span<const Sample> samples) {
+  StepSize size;
+  for (const Sample& sample : samples) {
+    for (const Row& row : sample.rows) {
+      size.tokens += row.size();
+      size.targets += row.targets();
+      size.documents += 1;
+      size.longest = std::max(size.longest, row.size());
+    }
+  }
+  return size;
+}
+
+}  // namespace
+
+std::span<const Sample> Share::samples_of(int64_t pass) const {
+  const int64_t first = std::min(std::ssize(samples), pass * micro_batch);
+  return std::span(samples).subspan(first, std::min(micro_batch, std::ssize(samples) - first));
+}
+
+StepSize Share::size() const {
+  StepSize most{.passes = passes};
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    const StepSize own = size_of(samples_of(pass));
+    for (const auto kind : StepSize::kKinds) most.*kind = std::max(most.*kind, own.*kind);
+  }
+  return most;
+}
+
+BatchMaker::BatchMaker(Group context, const DecoderConfig& config, at::Device device,
+                       std::optional<uint64_t> dropout_seed)
+    : context_(std::move(context)),
+      shape_{config.heads, config.kv_heads, std::ranges::max(config.windows)},
+      device_(device),
+      dropout_seed_(dropout_seed) {}
+
+Batch BatchMaker::make(std::span<const Sample> samples) const {
+  Rows rows(samples, dropout_seed_.value_or(0));
+  if (samples.empty()) rows.pad_to(1, 1);
+  return batch_of(rows.tokens, {context_, std::move(rows.lengths), shape_, device_},
+                  dropout_seed_.has_value(), 0);
+}
+
+Passes BatchMaker::make_passes(const Share& share) const {
+  Passes passes{.scale = 1 / static_cast<double>(share.targets)};
+  for (int64_t pass = 0; pass < share.passes; ++pass)
+    passes.batches.push_back(make(share.samples_of(pass)));
+  return passes;
+}
+
+// Each filler document needs a token, and together they must be able to hold all the tokens.
+Passes BatchMaker::make_padded_passes(const Share& share, const StepSize& room) const {
+  constexpr int64_t kTokenMultiple = 64;
+  const int64_t longest = std::max<int64_t>(room.longest, 2);
+  const int64_t documents =
+      room.documents + ceil_div(room.tokens + room.documents + kTokenMultiple, longest - 1);
+  const int64_t tokens = ceil_div(room.tokens + documents, kTokenMultiple) * kTokenMultiple;
+  Passes passes;
+  for (int64_t pass = 0; pass < room.passes; ++pass) {
+    Rows rows(share.samples_of(pass), dropout_seed_.value_or(0));
+    rows.pad_to(tokens, documents);
+    Batch& batch = passes.batches.emplace_back(
+        batch_of(rows.tokens, {context_, std::move(rows.lengths), shape_, device_, longest},
+                 dropout_seed_.has_value(), room.targets));
+    batch.weights = at::zeros({room.targets}, at::device(device_).dtype(at::kFloat));
+    batch.weights.narrow(0, 0, size_of(share.samples_of(pass)).targets)
+        .fill_(1 / static_cast<double>(share.targets));
+  }
+  return passes;
 }
 
 }  // namespace shardwright

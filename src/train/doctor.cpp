@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/check.h"
+#include "base/gpu.h"
 #include "comm/backends.h"
 #include "shardwright/base/stream.h"
 #include "train/job.h"
@@ -111,14 +112,18 @@ class GroupExam {
 }  // namespace
 
 json describe_machine() {
-  return {{"gpus", at::detail::getCUDAHooks().deviceCount()},
+  const int gpus = at::detail::getCUDAHooks().deviceCount();
+  const Gpu first = gpus > 0 ? describe_gpu(0) : Gpu();
+  return {{"gpus", gpus},
+          {"gpu_name", first.str()},
+          {"gpu_lacks_bf16", first.capability > 0 && first.capability < Gpu::kFirstWithBf16},
           {"gpu_backend", device_backend_version()}};
 }
 
 json examine(const World& world, const json& job) {
   const DeviceMesh mesh(
       world,
-      {{kReplicaDim, job.value("replicas", 1)},
+      {{kReplicaDim, maybe<int>(job.at("replicas")).value_or(1)},
        {kShardDim},
        {kContextDim, job.value("context_parallel", 1)}},
       SharpOptions::named(job.value("sharp", "off"), job.value("sharp_group", "shards")));

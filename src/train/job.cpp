@@ -22,6 +22,9 @@ ShardOptions sharding_from(const json& job) {
   const std::map<std::string, Reduction> reductions{
       {"auto", Reduction::automatic}, {"sum", Reduction::sum}, {"exchange", Reduction::exchange}};
   return {.compute_dtype = dtype_in(job.at("dtype")),
+          .reduce_dtype = job.at("reduce_dtype").is_null()
+                              ? std::nullopt
+                              : std::optional(dtype_in(job["reduce_dtype"])),
           .gradient_scale = 1,  // the loss is divided by the global count of targets already
           .reduction = reductions.at(job.at("reduce"))};
 }
@@ -62,7 +65,8 @@ RunJob run_from(const json& job) {
                          job.at("optimizer_layout").get<std::string>()),
                      .require_finite = true,
                      .keep = job.at("keep"),
-                     .keep_every = job.at("keep_every")},
+                     .keep_every = job.at("keep_every"),
+                     .overlap_snapshot = true},
           .save_every_steps = job.at("save_every_steps"),
           .save_every_seconds = job.at("save_every_seconds"),
           .stop_after = maybe<int64_t>(job.at("stop_after")),
@@ -86,20 +90,24 @@ DecoderConfig ModelJob::read_config() const {
 
 ModelJob model_job_from(const json& job) {
   const json& lora = job.at("lora");
-  return {.assets = path_in(job.at("assets")),
-          .weights = path_in(job.at("weights")),
-          .adapter = path_in(job.at("adapter")),
-          .options = {.sharding = sharding_from(job),
-                      .wrap_policy = {job.at("sub_modules_to_wrap")},
-                      .lora = {lora.at("rank"), lora.at("alpha"), lora.at("dropout"),
-                               lora.at("targets")},
-                      .fp8 = job.at("fp8"),
-                      .state_dtype = dtype_in(job.at("state_dtype")),
-                      .attention =
-                          ops::attention_backend_named(job.at("attention").get<std::string>())},
-          .mesh = {{kReplicaDim, job.at("replicas")},
-                   {kShardDim},
-                   {kContextDim, job.at("context_parallel")}}};
+  return {
+      .assets = path_in(job.at("assets")),
+      .weights = path_in(job.at("weights")),
+      .adapter = path_in(job.at("adapter")),
+      .options = {.sharding = sharding_from(job),
+                  .wrap_policy = {job.at("sub_modules_to_wrap")},
+                  .lora = {lora.at("rank"), lora.at("alpha"), lora.at("dropout"),
+                           lora.at("targets")},
+                  .fp8 = job.at("fp8"),
+                  .state_dtype = dtype_in(job.at("state_dtype")),
+                  .attention = ops::attention_backend_named(job.at("attention").get<std::string>()),
+                  .tuned = job.at("tune")},
+      .mesh = {{kReplicaDim, maybe<int>(job.at("replicas")).value_or(1)},
+               {kShardDim},
+               {kContextDim, job.at("context_parallel")}},
+      .flash3 = path_in(job.at("flash3")),
+      .chooses_replicas = job.at("replicas").is_null(),
+      .is_benchmark = job.value("is_benchmark", false)};
 }
 
 Job Job::from_json(const json& json) {

@@ -19,6 +19,9 @@ struct ModelJob {
   Path adapter;  ///< a PEFT adapter to go on from, or empty
   DecoderOptions options;
   std::vector<MeshDim> mesh;
+  Path flash3;                    ///< FlashAttention 3's library, or empty
+  bool chooses_replicas = false;  ///< `mesh` has 1 until the plan has spoken
+  bool is_benchmark = false;
   bool offload_moments = false;  ///< also true where `options` offloads the shards
 
   DecoderConfig read_config() const;
@@ -79,8 +82,11 @@ struct Job {
   std::string sharp_group;
   bool profile = false;
   bool cuda_graphs = false;
-  /// The settings that the user left open, which fit_to_memory() fills in above.
+  /// The settings that the user left open, which fit_to_memory() fills in.
   nlohmann::json memory;
+  bool defers_reduction = false;
+  bool keeps_fp8_casts = false;
+  bool frees_gradients = false;
 };
 
 /// Recompute, offload and resharding are left for fit_to_memory() to settle.

@@ -8,6 +8,8 @@ namespace shardwright {
 namespace {
 
 void fill_base(const ModelJob& job, const Decoder& decoder, uint64_t seed) {
+  if (job.is_benchmark && !decoder.engine().groups().device.is_cpu())
+    return initialize_base_on_device(decoder);
   if (job.weights.empty()) return initialize_weights(decoder, WeightSet::base, seed);
   load_weights(decoder, WeightSet::base, StoredWeights::of_model(job.weights, decoder.config()));
 }

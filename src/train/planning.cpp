@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/check.h"
+#include "comm/fake.h"
 #include "shardwright/base/log.h"
 #include "train/plan/choice.h"
 #include "train/plan/traffic.h"
@@ -30,7 +31,8 @@ plan::Request request_from(const json& memory, const Capacity& capacity) {
           .recompute = named<Recompute>(memory.at("recompute"), plan::kRecomputeNames),
           .offload = named<Offload>(memory.at("offload"), plan::kOffloadNames),
           .reshard = maybe<bool>(memory.at("reshard_after_forward")),
-          .may_offload_all = memory.at("may_offload_all"),
+          .defer = maybe<bool>(memory.at("defer_reduction")),
+          .may_offload_all = !memory.at("cuda_graphs").get<bool>(),
           .saves = memory.at("saves"),
           .capacity = capacity};
 }
@@ -39,7 +41,8 @@ json to_json(const plan::Choice& choice) {
   return {{"micro_batch", choice.micro_batch},
           {"recompute", plan::kRecomputeNames.at(static_cast<size_t>(choice.recompute))},
           {"offload", plan::kOffloadNames.at(static_cast<size_t>(choice.offload))},
-          {"reshard_after_forward", choice.reshard}};
+          {"reshard_after_forward", choice.reshard},
+          {"defer_reduction", choice.defer}};
 }
 
 json to_json(const plan::State& state) {
@@ -83,9 +86,50 @@ Room least_room(const json& memory, const DeviceMesh& mesh) {
   return {{values[0], values[1]}, {values[2], values[3]}};
 }
 
-std::vector<std::string> warnings_about(const plan::Decision& decision,
-                                        const plan::Request& request) {
+/// 0 if the hosts differ.
+int64_t ranks_on_each_host(const DeviceMesh& mesh) {
+  if (is_fake(mesh.world())) return 0;
+  const int64_t own = std::min<int64_t>(plan::ranks_on_this_host(), mesh.size());
+  std::array values{own, -own};
+  mesh.host_group().maximum(at::from_blob(values.data(), {2}, at::kLong), "compare the hosts");
+  return values[0] == -values[1] ? own : 0;
+}
+
+plan::Setup setup_of(const Job& job, const DeviceMesh& mesh, bool on_gloo) {
+  return {.config = job.model.read_config(),
+          .options = job.model.options,
+          .on_cpu = mesh.device().is_cpu(),
+          .on_gloo = on_gloo,
+          .ranks = mesh.size(),
+          .replicas = mesh.size(kReplicaDim),
+          .context = mesh.size(kContextDim),
+          .seq_len = job.memory.at("longest_sequence"),
+          .global_batch = job.data.global_batch,
+          .ranks_on_host = ranks_on_each_host(mesh),
+          .cuda_graphs = job.cuda_graphs};
+}
+
+/// For the flags that were given, and that do nothing in this job.
+std::vector<std::string> idle_flags(const plan::Workload& work, const plan::Request& request,
+                                    const plan::Choice& choice) {
   std::vector<std::string> warnings;
+  if (request.defer.value_or(false) && !choice.defer) {
+    warnings.emplace_back(
+        "--defer-reduction has no effect: it needs several shards and several passes");
+  }
+  if (work.options.sharding.reduce_dtype &&
+      (work.shard_ranks() == 1 || work.exchanges_gradients())) {
+    warnings.emplace_back("--reduce-dtype has no effect: it needs several shards and --reduce sum");
+  }
+  if (work.on_cpu && work.options.tuned) warnings.emplace_back("--tune has no effect on the CPU");
+  if (work.on_cpu && work.cuda_graphs)
+    warnings.emplace_back("--cuda-graphs has no effect on the CPU");
+  return warnings;
+}
+
+std::vector<std::string> warnings_about(const plan::Workload& work, const plan::Decision& decision,
+                                        const plan::Request& request) {
+  std::vector<std::string> warnings = idle_flags(work, request, decision.choice);
   if (decision.fit == plan::Fit::tight) {
     warnings.emplace_back("this leaves almost no memory spare, and may run out of it");
   }
@@ -106,7 +150,7 @@ void announce(const plan::Workload& work, const plan::Request& request,
                        in_gibibytes(work.on_cpu ? needed.host : needed.gpu),
                        in_gibibytes(work.on_cpu ? request.capacity.host : request.capacity.gpu),
                        plan::flags_of(decision.choice, work)));
-  for (const std::string& warning : warnings_about(decision, request)) log_warning(warning);
+  for (const std::string& warning : warnings_about(work, decision, request)) log_warning(warning);
   const auto check_free = [](int64_t needs, int64_t has, const char* kind) {
     if (needs <= has) return;
     log_warning(fmt::format(
@@ -118,7 +162,7 @@ void announce(const plan::Workload& work, const plan::Request& request,
   check_free(needed.host, free.host, "host");
 }
 
-void apply(const plan::Decision& decision, Job& job) {
+void apply(const plan::Workload& work, const plan::Decision& decision, Job& job) {
   const plan::Choice& choice = decision.choice;
   DataJob& data = job.data;
   data.micro_batch = choice.micro_batch;
@@ -130,6 +174,10 @@ void apply(const plan::Decision& decision, Job& job) {
   job.model.options.recompute = choice.recompute;
   job.model.options.sharding.reshard_after_forward = choice.reshard;
   job.model.options.sharding.offload = choice.offload == Offload::all;
+  job.model.options.sharding.keep_cast = work.keeps_cast(choice);
+  job.defers_reduction = choice.defer;
+  job.keeps_fp8_casts = choice.keeps_fp8_casts;
+  job.frees_gradients = work.frees_gradients(choice);
   job.model.offload_moments = choice.offload != Offload::none;
   job.run.saving.background = decision.saves_in_background;
   job.memory["chosen"] = to_json(choice);
@@ -169,25 +217,28 @@ json traffic_report(const plan::Workload& work, const plan::Choice& choice) {
 
 }  // namespace
 
+std::vector<MeshDim> mesh_for(const Job& job, const World& world) {
+  std::vector<MeshDim> dims = job.model.mesh;
+  if (!job.model.chooses_replicas || is_fake(world) || world.size <= plan::ranks_on_this_host())
+    return dims;
+  const DeviceMesh flat(world, dims);
+  const plan::Setup setup = setup_of(job, flat, /*on_gloo=*/false);
+  const plan::Request request = request_from(job.memory, least_room(job.memory, flat).total);
+  std::ranges::find(dims, kReplicaDim, &MeshDim::name)->size =
+      static_cast<int>(plan::choose_replicas(setup, request));
+  return dims;
+}
+
 Job fit_to_memory(Job job, const DeviceMesh& mesh) {
-  const bool on_cpu = mesh.device().is_cpu();
   if (mesh.shard_group().role().sharp != SharpMode::off)
     job.model.options.sharding.reduction = Reduction::sum;
-  const plan::Workload work({.config = job.model.read_config(),
-                             .options = job.model.options,
-                             .on_cpu = on_cpu,
-                             .on_gloo = mesh.shard_group().is_gloo(),
-                             .ranks = mesh.size(),
-                             .replicas = mesh.size(kReplicaDim),
-                             .context = mesh.size(kContextDim),
-                             .seq_len = job.memory.at("longest_sequence"),
-                             .global_batch = job.data.global_batch});
+  const plan::Workload work(setup_of(job, mesh, mesh.shard_group().is_gloo()));
   const Room room = least_room(job.memory, mesh);
   const plan::Request request = request_from(job.memory, room.total);
   const plan::Decision decision = plan::decide(work, request);
   if (decision.fit == plan::Fit::none) throw InputError(plan::explain_refusal(work, request));
   announce(work, request, decision, room.free);
-  apply(decision, job);
+  apply(work, decision, job);
   return job;
 }
 
@@ -195,27 +246,32 @@ json report_plan(const json& job) {
   const ModelJob model = model_job_from(job.at("model"));
   const json& target = job.at("target");
   const bool on_cpu = target.at("device") == "cpu";
-  const plan::Workload work({.config = model.read_config(),
-                             .options = model.options,
-                             .on_cpu = on_cpu,
-                             .on_gloo = on_cpu,
-                             .ranks = target.at("ranks"),
-                             .replicas = job.at("model").at("replicas"),
-                             .context = job.at("model").at("context_parallel"),
-                             .seq_len = target.at("seq_len"),
-                             .global_batch = target.at("global_batch")});
+  plan::Setup setup{.config = model.read_config(),
+                    .options = model.options,
+                    .on_cpu = on_cpu,
+                    .on_gloo = on_cpu,
+                    .ranks = target.at("ranks"),
+                    .replicas = maybe<int64_t>(job.at("model").at("replicas")).value_or(1),
+                    .context = job.at("model").at("context_parallel"),
+                    .seq_len = target.at("seq_len"),
+                    .global_batch = target.at("global_batch"),
+                    .ranks_on_host = target.at("ranks_on_host"),
+                    .cuda_graphs = job.at("memory").at("cuda_graphs")};
   const c10::Device device = on_cpu ? c10::Device(at::kCPU) : c10::Device(at::kCUDA, 0);
   const Room room = own_room(job.at("memory"), device, target.at("ranks_on_host"));
   const plan::Request request = request_from(job.at("memory"), room.total);
+  if (model.chooses_replicas) setup.replicas = plan::choose_replicas(setup, request);
+  const plan::Workload work(setup);
   const plan::Decision decision = plan::decide(work, request);
 
   json report{{"fits", decision.fit != plan::Fit::none},
               {"settings", to_json(decision.choice)},
               {"flags", plan::flags_of(decision.choice, work)},
+              {"replicas", work.replicas},
               {"passes", work.passes(decision.choice)},
               {"parameters", work.parameters},
               {"trained_parameters", work.trained_parameters},
-              {"warnings", warnings_about(decision, request)}};
+              {"warnings", warnings_about(work, decision, request)}};
   if (decision.fit == plan::Fit::none) report["warnings"] = {plan::explain_refusal(work, request)};
   report.update(memory_report(work, request, decision));
   report.update(traffic_report(work, decision.choice));

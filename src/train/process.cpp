@@ -88,4 +88,8 @@ int64_t peak_memory_bytes(c10::Device device) {
   return at::accelerator::getDeviceStats(device.index()).allocated_bytes.front().peak;
 }
 
+int64_t peak_reserved_bytes(c10::Device device) {
+  return at::accelerator::getDeviceStats(device.index()).reserved_bytes.front().peak;
+}
+
 }  // namespace shardwright

@@ -28,6 +28,9 @@ std::optional<int64_t> proc_bytes(const std::filesystem::path& file, std::string
 /// The resident set's peak on CPU, else the peak of the device's allocator.
 int64_t peak_memory_bytes(c10::Device device);
 
+/// The same with the blocks that a device's allocator keeps for later.
+int64_t peak_reserved_bytes(c10::Device device);
+
 /// Seconds on a clock that never jumps.
 inline double now_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();

@@ -27,6 +27,8 @@ class RunStore {
 
   /// Returns once there is a snapshot. A step that is saved already is not saved again.
   void save(const Progress& progress);
+  /// Call it before anything that was saved changes on the device.
+  void finish_snapshot() { checkpointer_.finish_snapshot(); }
   /// Whether this rank has heard that a background save failed. wait() then throws.
   bool save_failed() const { return checkpointer_.failed(); }
   void wait() { checkpointer_.wait(); }

@@ -45,12 +45,24 @@ StepRunner::StepRunner(const Job& job, const DeviceMesh& mesh, Engine& engine, D
       decoder_(decoder),
       optimizer_(optimizer),
       batches_(mesh.group({kContextDim}), decoder.config(), mesh.device(), dropout_seed_of(job)) {
-  if (!job.cuda_graphs) return;
-  graph_.emplace(mesh.host_group(), mesh.device(), std::bind_front(&StepRunner::run_passes, this));
+  if (job.cuda_graphs) {
+    graph_.emplace(mesh.host_group(), batches_, mesh.device(), obstacle_to_padding(),
+                   std::bind_front(&StepRunner::run_passes, this));
+  } else if (job.model.options.tuned && !job.model.offload_moments && !mesh.device().is_cpu()) {
+    trial_.emplace();
+  }
 }
 
-StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position, int64_t count,
-                                         int64_t micro_batch) const {
+std::string StepRunner::obstacle_to_padding() const {
+  if (mesh_.size(kContextDim) > 1) return "--context-parallel divides each batch by its lengths";
+  const DecoderOptions& options = job_.model.options;
+  const at::TensorOptions heads = at::device(mesh_.device()).dtype(options.sharding.compute_dtype);
+  if (ops::attends_by_offsets(decoder_.config().head_dim, heads, options.attention)) return "";
+  return "that needs flash attention, and so bf16 on a GPU";
+}
+
+Share StepRunner::take_share(SampleOrder& order, int64_t position, int64_t count,
+                             int64_t micro_batch) const {
   Share share{.micro_batch = micro_batch,
               .passes = ceil_div(ceil_div(count, data_peers_.size()), micro_batch)};
   std::array<int64_t, 2> counts{};
@@ -66,11 +78,6 @@ StepRunner::Share StepRunner::take_share(SampleOrder& order, int64_t position, i
   return share;
 }
 
-std::span<const Sample> StepRunner::Share::samples_of(int64_t pass) const {
-  const int64_t first = std::min(std::ssize(samples), pass * micro_batch);
-  return std::span(samples).subspan(first, std::min(micro_batch, std::ssize(samples) - first));
-}
-
 at::Tensor StepRunner::new_totals() const {
   return at::zeros({kTotalCount}, at::device(mesh_.device()).dtype(at::kDouble));
 }
@@ -81,41 +88,55 @@ void StepRunner::sum_over_mesh(const at::Tensor& totals) const {
   engine_.groups().replicas.all_reduce(totals, "sum the loss").wait();
 }
 
-Passes StepRunner::make_passes(const Share& share) const {
-  Passes passes{.targets = share.targets};
-  for (int64_t pass = 0; pass < share.passes; ++pass)
-    passes.batches.push_back(batches_.make(share.samples_of(pass)));
-  for (const Sample& sample : share.samples) {
-    for (const Row& row : sample.rows) passes.row_lengths.push_back(row.size());
-    passes.row_lengths.push_back(0);  // so that the sequences' ends are part of the shape
-  }
-  return passes;
-}
-
 void StepRunner::run_passes(const Passes& passes, const at::Tensor& totals) {
+  const ShardOptions& sharding = job_.model.options.sharding;
   engine_.zero_grad();  // not after the update: a replay relies on the gradients still counting
-  totals.zero_();
+  // A unit's gradient then takes memory only once backward has freed the activations above it.
+  if (job_.frees_gradients) {
+    for (Unit* unit : engine_.units()) unit->release_gradients();
+  }
+  decoder_.keep_fp8_casts(job_.keeps_fp8_casts);
   for (const Batch& batch : passes.batches) {
     const bool last = &batch == &passes.batches.back();
-    engine_.set_backward_settings(
-        {.sync_replicas = last,
-         .reshard_after_backward = last || job_.model.options.sharding.reshard_after_forward});
-    const ops::HeadLoss result = decoder_.loss(batch, 1 / static_cast<double>(passes.targets));
+    engine_.set_backward_settings({.reduce_gradients = last || !job_.defers_reduction,
+                                   .sync_replicas = last,
+                                   .reshard_after_backward = last || sharding.reshard_after_forward,
+                                   .wait_for_offload = last});
+    const ops::HeadLoss result = decoder_.loss(batch, passes.scale);
     result.loss.backward();
     add_to(totals, result);
   }
+  decoder_.keep_fp8_casts(false);
 }
 
-QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count) {
+// Copies to and from the host surely overlap with forward. A graph would replay the gathers that
+// a lazy update is part of, with their old arguments.
+at::Tensor StepRunner::update() {
+  at::Tensor norm;
+  if (job_.model.offload_moments || (trial_ && trial_->overlaps())) {
+    norm = optimizer_.step_lazily(job_.optimizer.clip);
+    if (graph_ || mesh_.device().is_cpu()) optimizer_.finish_step(/*wait=*/false);
+  } else {
+    norm = optimizer_.step(job_.optimizer.clip);
+  }
+  return norm;
+}
+
+void StepRunner::note_time(double seconds, int64_t tokens) {
+  if (trial_) trial_->note(seconds / static_cast<double>(tokens));
+}
+
+QueuedStep StepRunner::train(SampleOrder& order, int64_t position, int64_t count,
+                             const std::function<void()>& before_update) {
   const Share share = take_share(order, position, count, job_.data.micro_batch);
   const at::Tensor totals = new_totals();
   if (share.targets == 0) return {totals, 0, share.tokens};
 
-  const Passes passes = make_passes(share);
-  graph_ ? graph_->run(passes, totals) : run_passes(passes, totals);
+  graph_ ? graph_->run(share, totals) : run_passes(batches_.make_passes(share), totals);
   sum_over_mesh(totals);
   const Span updating(Activity::optimizer, "");
-  totals[kNorm].copy_(optimizer_.step(job_.optimizer.clip));
+  before_update();
+  totals[kNorm].copy_(update());
   return {totals, share.targets, share.tokens};
 }
 

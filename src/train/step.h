@@ -5,6 +5,7 @@
 #include "train/batch.h"
 #include "train/job.h"
 #include "train/step_graph.h"
+#include "train/update_trial.h"
 
 namespace shardwright {
 
@@ -41,26 +42,19 @@ class StepRunner {
              AdamW& optimizer);
 
   /// Trains on the `count` samples from `position`, without waiting for the device. A step with no
-  /// target changes nothing.
-  QueuedStep train(SampleOrder& order, int64_t position, int64_t count);
+  /// target changes nothing. `before_update` is called before any weight or moment changes.
+  QueuedStep train(SampleOrder& order, int64_t position, int64_t count,
+                   const std::function<void()>& before_update);
+  /// For each step that had a target, in order.
+  void note_time(double seconds, int64_t tokens);
   /// Over one epoch, each sample once. The gradient norm is 0. Nothing if `must_stop`, which all
   /// ranks ask before each pass, says so.
   std::optional<StepFigures> evaluate(SampleOrder& order, const std::function<bool()>& must_stop);
 
  private:
-  /// This rank's samples of a global batch, with the counts of the whole batch.
-  struct Share {
-    std::span<const Sample> samples_of(int64_t pass) const;
-
-    std::vector<Sample> samples;
-    int64_t micro_batch = 1;
-    int64_t passes = 0;  ///< the same on every rank
-    int64_t targets = 0;
-    int64_t tokens = 0;
-  };
-
   Share take_share(SampleOrder& order, int64_t position, int64_t count, int64_t micro_batch) const;
-  Passes make_passes(const Share& share) const;
+  std::string obstacle_to_padding() const;
+  at::Tensor update();
   void run_passes(const Passes& passes, const at::Tensor& totals);
   at::Tensor new_totals() const;
   void sum_over_mesh(const at::Tensor& totals) const;
@@ -73,6 +67,7 @@ class StepRunner {
   AdamW& optimizer_;
   BatchMaker batches_;
   std::optional<StepGraph> graph_;
+  std::optional<UpdateTrial> trial_;
 };
 
 }  // namespace shardwright

@@ -2,8 +2,10 @@
 
 #include <ATen/ATen.h>
 
+#include "base/check.h"
 #include "base/device_graph.h"
 #include "shardwright/base/log.h"
+#include "shardwright/base/rows.h"
 
 namespace shardwright {
 namespace {
@@ -11,39 +13,73 @@ namespace {
 /// After two steps the engine's forecast and its buffers no longer change.
 constexpr int64_t kStepsBeforeRecording = 2;
 
-std::vector<int64_t> shape_of(const Passes& passes) {
-  std::vector<int64_t> shape{passes.targets, std::ssize(passes.batches)};
-  for (const Batch& batch : passes.batches) {
-    shape.insert(shape.end(), {batch.tokens.numel(), batch.labels.numel()});
+std::vector<int64_t> rows_of(const Share& share) {
+  std::vector<int64_t> rows{share.targets, share.passes};
+  for (const Sample& sample : share.samples) {
+    for (const Row& row : sample.rows) rows.insert(rows.end(), {row.size(), row.targets()});
+    rows.push_back(-1);  // so that the sequences' ends count too
   }
-  shape.insert(shape.end(), passes.row_lengths.begin(), passes.row_lengths.end());
-  return shape;
+  return rows;
+}
+
+/// Spare room costs work, and too little a new recording. Tokens cost most and vary least.
+StepSize with_headroom(const StepSize& size) {
+  const auto grown = [](int64_t count, int64_t parts) { return count + ceil_div(count, parts); };
+  const int64_t tokens = grown(size.tokens, 32);
+  return {size.passes, tokens, std::min(grown(size.targets, 8), tokens), grown(size.documents, 2),
+          2 * size.longest};
 }
 
 void copy_inputs(const Batch& from, const Batch& to) {
   for (const auto input : {&Batch::tokens, &Batch::positions, &Batch::predictors, &Batch::labels,
-                           &Batch::dropout_keys}) {
+                           &Batch::dropout_keys, &Batch::weights}) {
     if ((to.*input).defined()) (to.*input).copy_(from.*input);
   }
+  to.split.documents().offsets.copy_(from.split.documents().offsets);
 }
 
 }  // namespace
 
-StepGraph::StepGraph(Group all_ranks, c10::Device device, Work work)
+StepGraph::StepGraph(Group all_ranks, const BatchMaker& batches, c10::Device device,
+                     std::string obstacle, Work work)
     : all_ranks_(std::move(all_ranks)),
+      batches_(batches),
       device_(device),
+      obstacle_(std::move(obstacle)),
       stream_(Stream::ordinary(device)),
       work_(std::move(work)) {}
 
-bool StepGraph::repeats_everywhere(const Passes& passes) {
-  const std::vector<int64_t> before = std::exchange(shape_, shape_of(passes));
-  const at::Tensor differs = at::full({1}, before != shape_, at::kLong);
-  all_ranks_.bitwise_or(differs, "compare the step's shape");
-  return differs.item<int64_t>() == 0;
+bool StepGraph::keeps_shape_everywhere(const Share& share) {
+  const std::vector<int64_t> before = std::exchange(rows_, rows_of(share));
+  if (before.empty()) return false;
+  StepSize size = share.size();
+  std::vector<int64_t> values{before != rows_};
+  for (const auto kind : StepSize::kKinds) values.push_back(size.*kind);
+  all_ranks_.maximum(at::from_blob(values.data(), {std::ssize(values)}, at::kLong),
+                     "compare the step's shape");
+  if (!room_ && values.front() == 0) return true;
+  if (!obstacle_.empty()) {
+    if (!std::exchange(rows_have_differed_, true)) {
+      log_warning(
+          "--cuda-graphs replays only steps whose rows repeat their lengths, and these do not. "
+          "They could be padded, but " +
+          obstacle_);
+    }
+    return false;
+  }
+  for (auto value = values.begin(); const auto kind : StepSize::kKinds) size.*kind = *++value;
+  StepSize& room = room_ ? *room_ : room_.emplace();
+  const auto fits = [&](const auto kind) { return size.*kind <= room.*kind; };
+  if (std::ranges::all_of(StepSize::kKinds, fits)) return true;
+  const StepSize ample = with_headroom(size);
+  for (const auto kind : StepSize::kKinds) room.*kind = std::max(room.*kind, ample.*kind);
+  return false;
 }
 
-void StepGraph::run(const Passes& passes, const at::Tensor& totals) {
-  repeats_ = repeats_everywhere(passes) ? repeats_ + 1 : 0;
+void StepGraph::run(const Share& share, const at::Tensor& totals) {
+  repeats_ = keeps_shape_everywhere(share) ? repeats_ + 1 : 0;
+  const Passes passes =
+      room_ ? batches_.make_padded_passes(share, *room_) : batches_.make_passes(share);
   const Stream caller = Stream::current(device_);
   stream_.wait(caller);
   {
@@ -70,9 +106,13 @@ void StepGraph::replay(const Passes& passes, const at::Tensor& totals) {
   } else {
     recorded_ = passes;
     recorded_totals_ = at::empty_like(totals);
-    graph_ = record_graph(device_, [this] { work_(recorded_, recorded_totals_); });
-    if (!std::exchange(has_announced_, true))
-      log_info("steps of this shape are replayed from here on");
+    graph_ = record_graph(device_, [this] { work_(recorded_, recorded_totals_.zero_()); });
+    if (!std::exchange(has_announced_, true) && !device_.is_cpu()) {
+      log_info(fmt::format(
+          "steps are replayed from here on{}",
+          room_ ? fmt::format(", padded to {} tokens a pass", passes.batches.front().tokens.numel())
+                : ""));
+    }
   }
   graph_();
   totals.copy_(recorded_totals_);

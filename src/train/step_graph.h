@@ -1,41 +1,44 @@
 #pragma once
 
-#include "model/decoder.h"
 #include "shardwright/base/stream.h"
+#include "train/batch.h"
 
 namespace shardwright {
 
-/// The forward and backward passes of one step on this rank.
-struct Passes {
-  std::vector<Batch> batches;
-  std::vector<int64_t> row_lengths;  ///< of all batches, end to end
-  int64_t targets = 0;               ///< over the whole mesh
-};
-
-/// Replays a step's passes as one graph while every rank's steps keep their shape.
+/// Replays a step's passes as one graph.
+///
+/// A graph has fixed shapes. Steps whose rows repeat their lengths run as they are. Once they
+/// differ, every pass is padded to a shape that all ranks share, which grows when a step outgrows
+/// it.
 ///
 /// A replay runs none of the engine's host code. So all ranks replay or none does, and the work
 /// must leave the engine as the step before left it.
 class StepGraph {
  public:
-  /// Runs the passes, and fills the tensor with their totals.
+  /// Runs the passes, and adds their totals to the tensor.
   using Work = std::function<void(const Passes&, const at::Tensor& totals)>;
 
-  StepGraph(Group all_ranks, c10::Device device, Work work);
+  /// `obstacle`, unless it is empty, says why passes cannot be padded.
+  StepGraph(Group all_ranks, const BatchMaker& batches, c10::Device device, std::string obstacle,
+            Work work);
 
-  void run(const Passes& passes, const at::Tensor& totals);
+  void run(const Share& share, const at::Tensor& totals);
   /// Frees the graph's memory, which nothing else can use. The next step records it again.
   void forget();
 
  private:
-  bool repeats_everywhere(const Passes& passes);
+  bool keeps_shape_everywhere(const Share& share);
   void replay(const Passes& passes, const at::Tensor& totals);
 
   Group all_ranks_;
+  const BatchMaker& batches_;
   c10::Device device_;
+  std::string obstacle_;
   Stream stream_;  ///< the default one cannot be recorded
   Work work_;
-  std::vector<int64_t> shape_;
+  std::vector<int64_t> rows_;  ///< all that shapes the latest step without padding
+  bool rows_have_differed_ = false;
+  std::optional<StepSize> room_;
   int64_t repeats_ = 0;
   bool has_announced_ = false;
 

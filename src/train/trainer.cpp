@@ -42,7 +42,7 @@ DeviceMesh make_mesh(const Job& job, const World& world) {
         "--sharp require conflicts with --reduce exchange: a switch can only take part in --reduce "
         "sum. Leave one of them out.");
   }
-  DeviceMesh mesh(world, job.model.mesh, sharp);
+  DeviceMesh mesh(world, mesh_for(job, world), sharp);
   if (exchanges && mesh.shard_group().role().sharp != SharpMode::off) {
     log_warning("--reduce exchange gives way to sum, which SHARP needs");
   }
@@ -70,6 +70,7 @@ Trainer::Trainer(Job job, const World& world, Front& front)
       runner_(job_, mesh_, engine_, decoder_, optimizer_),
       started_(now_seconds()),
       last_saved_(started_) {
+  if (!job_.model.flash3.empty()) ops::load_flash3(job_.model.flash3);
   if (!job_.data.eval_tokens.empty()) {
     eval_samples_.emplace(job_.data.eval_tokens,
                           DataSettings{.seq_len = job_.data.settings.seq_len, .shuffle = false});
@@ -193,7 +194,9 @@ Trainer::Agreed Trainer::take_step() {
     record.rates.push_back(group.settings.lr);
   }
   const int64_t count = samples_.batch_size_at(progress_.samples, job_.data.global_batch);
-  QueuedStep queued = runner_.train(samples_, progress_.samples, count);
+  QueuedStep queued = runner_.train(samples_, progress_.samples, count, [this] {
+    if (store_) store_->finish_snapshot();
+  });
   progress_.step += 1;
   progress_.samples += count;
 
@@ -210,6 +213,7 @@ void Trainer::report_latest(bool evaluate) {
   StepRecord record = std::move(unreported_->record);
   record.figures = unreported_->queued.read();
   record.step_seconds = unreported_->ended.seconds_since(unreported_->started);
+  if (record.figures.targets > 0) runner_.note_time(record.step_seconds, record.figures.tokens);
   record.waits = watch_->read(record.step, unreported_->ranges);
   unreported_.reset();
   if (evaluate) record.evaluation = try_to_evaluate();
@@ -241,6 +245,7 @@ void Trainer::count_bad_steps(const StepRecord& record) {
 }
 
 void Trainer::save() {
+  optimizer_.finish_step();
   if (store_) store_->save(progress_);
   last_saved_ = now_seconds();
 }

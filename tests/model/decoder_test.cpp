@@ -97,6 +97,26 @@ TEST(Batch, AnyLengthKeepsAllItsTargetsAtTheirPlaces) {
   }
 }
 
+TEST(Batch, PaddingFitsEveryStepWithinItsRoom) {
+  const BatchMaker maker({}, DecoderConfig::parse(kConfig), world().device, {});
+  const StepSize room{.passes = 2, .tokens = 90, .targets = 80, .documents = 30, .longest = 5};
+  std::optional<Batch> first;
+  for (const auto& [count, length] : {std::pair(30, 3), {18, 5}, {1, 2}}) {
+    Share share{.samples = {Sample{}}, .passes = 1, .targets = count * (length - 1)};
+    share.samples[0].rows.assign(count, {Ids(length, 1), Ids(length, 1)});
+    const Passes passes = maker.make_padded_passes(share, room);
+    ASSERT_EQ(passes.batches.size(), 2);
+    EXPECT_NEAR(passes.batches[0].weights.sum().item<double>(), 1, 1e-6);
+    EXPECT_EQ(passes.batches[1].weights.sum().item<double>(), 0);
+    for (const Batch& batch : passes.batches) {
+      if (!first) first = batch;
+      EXPECT_EQ(batch.tokens.sizes(), first->tokens.sizes());
+      EXPECT_EQ(batch.labels.numel(), room.targets);
+      EXPECT_EQ(batch.split.documents().lengths.size(), first->split.documents().lengths.size());
+    }
+  }
+}
+
 TEST(Decoder, PackedDocumentsDoNotSeeEachOther) {
   Model model;
   const at::NoGradGuard no_grad;
@@ -136,8 +156,10 @@ Ids counting_ids(int length) {
   return ids;
 }
 
-std::vector<at::Tensor> gradients_of(const DecoderOptions& options, const std::string& config) {
+std::vector<at::Tensor> gradients_of(const DecoderOptions& options, const std::string& config,
+                                     bool keeps_fp8_casts = false) {
   Model model(options, config);
+  model.decoder.keep_fp8_casts(keeps_fp8_casts);
   model.engine.poison_released_buffers();
   for (const int length : {9, 14}) {
     model.decoder.loss(model.batch_of({counting_ids(length), {3, 1, 2}}), 1).loss.backward();
@@ -267,6 +289,21 @@ TEST_F(DecoderMemory, NoMatrixHasAGradientOutsideItsFinalBuffer) {
   model.decoder.loss(batch, 1).loss.backward();
   constexpr int64_t kTableBytes = kHidden * 21 * 4;  // it is smaller than any product's weights
   EXPECT_LT(CountedMemory::largest, kTableBytes);
+}
+
+TEST(Decoder, KeptFp8CastsChangeNoGradient) {
+  if (error_of([] { ops::check_fp8_device(world().device); }).starts_with("FP8"))
+    GTEST_SKIP() << "no FP8";
+  for (const Recompute recompute : {Recompute::none, Recompute::full}) {
+    const DecoderOptions options{
+        .sharding = {.compute_dtype = at::kBFloat16}, .recompute = recompute, .fp8 = true};
+    const std::vector<at::Tensor> expected = gradients_of(options, wide_config("llama"));
+    const std::vector<at::Tensor> actual =
+        gradients_of(options, wide_config("llama"), /*keeps_fp8_casts=*/true);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      EXPECT_TRUE(close(actual[i], expected[i], world().device.is_cpu() ? 0 : 4.0 / 256));
+    }
+  }
 }
 
 TEST(Decoder, Fp8FindsEachGradientsAmaxOnlyWhereItIsMade) {

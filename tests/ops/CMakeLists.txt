@@ -1,4 +1,4 @@
-shardwright_test(ops USES ops SOURCES ops_test.cpp)
+shardwright_test(ops USES ops SOURCES ops_test.cpp tuner_test.cpp)
 shardwright_test(kernels USES ops SOURCES kernels_test.cpp)
 shardwright_test(context USES ops RANKS 2 3 4 6 SOURCES context_attention_test.cpp)
 

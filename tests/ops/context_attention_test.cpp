@@ -280,7 +280,8 @@ TEST(ContextBalance, HoldsOnManyTeams) {
 /// Counts the bytes that this thread holds in tensors.
 struct Meter : c10::MemoryReportingInfoBase {
   void reportMemoryUsage(void* /*pointer*/, int64_t change, size_t /*allocated*/,
-                         size_t /*reserved*/, c10::Device /*device*/) override {
+                         size_t /*reserved*/, c10::Device device) override {
+    if (device.type() != world().device.type()) return;
     held += change;
     peak = std::max(peak, held);
   }

@@ -263,9 +263,10 @@ TEST_P(Kernel, Fp8CastKeepsZerosAndHidesNothingThatIsNotFinite) {
 }
 
 TEST_P(Kernel, HeadLossForAnyChunking) {
-  // Targets, vocabulary and the rows of a chunk.
-  const std::vector<std::array<int64_t, 3>> cases = {
-      {7, 40, 0}, {7, 40, 3}, {5, 1031, 1}, {3, 17000, 2}};
+  // Targets, vocabulary and the rows of a chunk. The last two rows outgrow the registers, and the
+  // emulation's shared memory.
+  const std::vector<std::array<int64_t, 3>> cases = {{7, 40, 0},    {7, 40, 3},     {5, 1031, 1},
+                                                     {3, 17000, 2}, {2, 100000, 0}, {2, 40001, 0}};
   for (const auto& sizes : cases) {
     SCOPED_TRACE(::testing::PrintToString(sizes));
     const at::Tensor labels = random_labels(sizes[0], sizes[1]);
@@ -280,6 +281,42 @@ TEST_P(Kernel, HeadLossForAnyChunking) {
                                                       at::Reduction::Sum)};
         },
         {random({sizes[0], 16}), random({sizes[1], 16}) / 4});
+  }
+}
+
+TEST_P(Kernel, HeadLossWeighsEachTarget) {
+  const at::Tensor labels = random_labels(5, 40);
+  const at::Tensor weights = at::tensor({0.5F, 0.0F, 2.0F, 1e-4F, 0.0F});
+  expect_same(
+      [&](const Tensors& in) {
+        return Tensors{ops::head_loss(in[0], in[1], labels, 3,
+                                      {.chunk_rows = 2, .weights = weights.to(device())})
+                           .loss};
+      },
+      [&](const Tensors& in) {
+        return Tensors{3 * (weights * at::cross_entropy_loss(at::linear(in[0], in[1]), labels.cpu(),
+                                                             {}, at::Reduction::None))
+                               .sum()};
+      },
+      {random({5, 16}), random({40, 16}) / 4});
+  const at::Tensor identity = at::eye(5, GetParam());
+  const ops::HeadLoss all_right = ops::head_loss(identity, identity, at::arange(5).to(device()), 1,
+                                                 {.weights = weights.to(device())});
+  EXPECT_EQ(all_right.correct.item<int64_t>(), 3);
+}
+
+TEST_P(Kernel, GatedProductIsAProductAndThenSwiglu) {
+  // Tokens, inputs and width: under one tile, and a few tiles with a rest each way.
+  for (const auto& [tokens, inputs, width] :
+       {std::array<int64_t, 3>{3, 8, 8}, {131, 136, 152}, {2100, 8, 8}}) {
+    const at::Tensor x = random({tokens, inputs});
+    const at::Tensor weight = random({2 * width, inputs}) / 4;
+    const ops::GatedProduct result = ops::kernels_for(x).gated_product(x, weight);
+    EXPECT_TRUE(close(result.gate_up,
+                      at::linear(x.to(at::kCPU, at::kDouble), weight.to(at::kCPU, at::kDouble)),
+                      tolerance()));
+    // To the bit, since selective recompute makes it again this way.
+    EXPECT_TRUE(close(result.gated, ops::swiglu(result.gate_up), 0));
   }
 }
 

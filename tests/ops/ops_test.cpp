@@ -7,7 +7,7 @@
 #include <limits>
 #include <map>
 
-#include "ops/attention_tuner.h"
+#include "ops/attention.h"
 #include "ops/compare.h"
 #include "ops/products.h"
 #include "ops/recompute.h"
@@ -285,7 +285,7 @@ TEST(AttentionTuner, TimesBothDirectionsOnceForEachKindOfCall) {
   using Backend = ops::AttentionBackend;
   const std::vector<ops::AttentionKernel> kernels = {{Backend::cudnn, pretended_attention<1, 5>},
                                                      {Backend::flash, pretended_attention<2, 0>}};
-  ops::AttentionTuner tuner([](at::Device /*device*/, const std::function<void()>& work) {
+  ops::Tuner tuner([](at::Device /*device*/, const std::function<void()>& work) {
     const double start = pretended_seconds;
     work();
     return pretended_seconds - start;
@@ -295,12 +295,13 @@ TEST(AttentionTuner, TimesBothDirectionsOnceForEachKindOfCall) {
     const ops::Documents documents(lengths, at::kCPU);
     const at::NoGradGuard no_grad;
     pretended_seconds = 0;
-    const Backend backend = tuner.fastest({{x, x, x}, documents, 0}, kernels).backend;
+    const Backend backend = ops::fastest_kernel(tuner, {{x, x, x}, documents, 0}, kernels).backend;
     return std::pair(backend, /*measured=*/pretended_seconds > 0);
   };
   EXPECT_EQ(choose({128, 128}), std::pair(Backend::flash, true));
   EXPECT_EQ(choose(std::vector<int64_t>(8, 128)), std::pair(Backend::cudnn, true));
   EXPECT_EQ(choose({128, 128}), std::pair(Backend::flash, false));
+  EXPECT_EQ(choose({130, 120}), std::pair(Backend::flash, false));
   EXPECT_EQ(choose({256}), std::pair(Backend::flash, true));
 }
 
@@ -458,7 +459,7 @@ TEST(Operators, RefuseArgumentsThatAKernelWouldMisread) {
          const at::Tensor made = at::ones(2).requires_grad_().exp();
          ops::remake_in_backward(made.view({1, 2}), {made});
        }},
-      {"one of auto, measure, cudnn, flash, aten, but is 'fast'",
+      {"one of auto, measure, cudnn, flash, flash3, aten, but is 'fast'",
        [] { ops::attention_backend_named("fast"); }},
       {"[tokens, 2 * width], but is [8, 3]", [&] { ops::swiglu(x.t()); }},
       {"a weight must be Float [8, 8]",

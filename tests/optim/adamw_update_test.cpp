@@ -190,19 +190,28 @@ TEST_P(AdamWUpdate, StreamingFromTheHostChangesNoBit) {
   Slices slices = make_slices({5000, 0, 3, 7001, 1, 0});
   for (AdamWSlice& slice : slices) slice.rounding = {.key = 7, .first_index = 11};
   Slices offloaded = clones_of(slices);
+  const auto to_host = [](const at::Tensor& x) { return x.is_cpu() ? x : x.cpu().pin_memory(); };
   for (size_t i = 0; i < offloaded.size(); ++i) {
     AdamWSlice& slice = offloaded[i];
-    for (at::Tensor* tensor : {&slice.exp_avg, &slice.exp_avg_sq, &slice.step})
-      *tensor = tensor->cpu();
+    slice.cast = slice.weight.to(at::kBFloat16, /*non_blocking=*/false, /*copy=*/true);
+    for (at::Tensor* tensor : {&slice.exp_avg, &slice.exp_avg_sq}) *tensor = to_host(*tensor);
     if (i < 3) continue;
-    for (at::Tensor* tensor : {&slice.weight, &slice.gradient}) *tensor = tensor->cpu();
+    for (at::Tensor* tensor : {&slice.weight, &slice.gradient, &slice.cast, &slice.step})
+      *tensor = to_host(*tensor);
   }
   StreamedUpdate streamed(device(), /*slot_bytes=*/4096);
   for (const double value : {3.0, std::nan(""), 0.5}) {
     adamw_update(slices, norm(value), 1);
-    streamed.run(std::span(offloaded).first(3), std::span(offloaded).subspan(3), norm(value), 1);
+    const StreamedUpdate::Norm both{norm(value), norm(value).cpu(), 1};
+    streamed.begin_step();
+    streamed.update_on_host(std::span(offloaded).subspan(3), both);
+    streamed.update_with_moments_on_host(std::span(offloaded).first(3), both);
   }
+  streamed.wait();
   expect_close(offloaded, slices, 0);
+  for (const AdamWSlice& slice : offloaded) {
+    EXPECT_TRUE(close(slice.cast, slice.weight.to(at::kBFloat16), 0));
+  }
 }
 
 TEST_P(AdamWUpdate, SumOfSquaresIsExactToFp64AndRepeatsItsBits) {

@@ -1,4 +1,5 @@
-shardwright_test(shard USES optim RANKS 1 2 3 4 SOURCES engine_test.cpp schedule_test.cpp sink_test.cpp)
+shardwright_test(shard USES optim RANKS 1 2 3 4
+  SOURCES engine_test.cpp schedule_test.cpp sink_test.cpp ../optim/lazy_step_test.cpp)
 shardwright_test(module USES optim RANKS 2 SOURCES module_test.cpp)
 
 # The manual's C++ examples, for module_test.cpp to include.

@@ -74,14 +74,15 @@ TEST(GradientSink, GivesTheSameSumsWithEverySetting) {
   const DeviceMesh replicated(world(), {{kReplicaDim, world().size}, {kShardDim}});
   for (const DeviceMesh& mesh : {flat_mesh(), replicated}) {
     for (const Reduction reduction : {Reduction::sum, Reduction::exchange}) {
-      claims = 0;
       for (const BackwardSettings early :
            {BackwardSettings(), {.sync_replicas = false}, {.reduce_gradients = false}}) {
+        claims = 0;
         expect_sums(mesh,
                     {.compute_dtype = at::kBFloat16, .gradient_scale = 1, .reduction = reduction},
                     early);
+        EXPECT_EQ(claims > 0, mesh.size(kShardDim) == 1 || reduction == Reduction::sum ||
+                                  !early.reduce_gradients);
       }
-      EXPECT_EQ(claims > 0, mesh.size(kShardDim) == 1 || reduction == Reduction::sum);
     }
   }
 }

@@ -14,6 +14,7 @@
 #include "train/model_setup.h"
 #include "train/plan/choice.h"
 #include "train/plan/traffic.h"
+#include "train/update_trial.h"
 
 namespace shardwright::plan {
 namespace {
@@ -24,8 +25,15 @@ constexpr int64_t kGibibyte = int64_t{1} << 30;
 
 class CountingAllocator final : public c10::Allocator {
  public:
-  CountingAllocator() { c10::SetCPUAllocator(this, 1); }
-  ~CountingAllocator() override { c10::SetCPUAllocator(c10::GetDefaultCPUAllocator(), 1); }
+  // On processors where oneDNN takes bf16 products, it would add scratch memory of its own.
+  CountingAllocator() {
+    at::globalContext().setUserEnabledMkldnn(false);
+    c10::SetCPUAllocator(this, 1);
+  }
+  ~CountingAllocator() override {
+    c10::SetCPUAllocator(c10::GetDefaultCPUAllocator(), 1);
+    at::globalContext().setUserEnabledMkldnn(true);
+  }
 
   c10::DataPtr allocate(size_t bytes) override {
     auto* held = new Held{c10::GetDefaultCPUAllocator()->allocate(bytes), bytes};
@@ -86,6 +94,7 @@ Counted run_two_steps(const Workload& work, const Choice& choice) {
   options.recompute = choice.recompute;
   options.sharding.reshard_after_forward = choice.reshard;
   options.sharding.gradient_scale = 1;
+  options.sharding.keep_cast = work.keeps_cast(choice);
 
   CountingAllocator allocator;
   const int64_t before = CountingAllocator::live;
@@ -97,9 +106,11 @@ Counted run_two_steps(const Workload& work, const Choice& choice) {
   int64_t sent_before = 0;
   for (int step = 0; step < 2; ++step) {
     sent_before = fake_traffic(world).device_bytes;
+    decoder.keep_fp8_casts(choice.keeps_fp8_casts);
     for (int64_t left = work.passes(choice) - 1; left >= 0; --left) {
-      engine.set_backward_settings(
-          {.sync_replicas = left == 0, .reshard_after_backward = left == 0 || choice.reshard});
+      engine.set_backward_settings({.reduce_gradients = left == 0 || !choice.defer,
+                                    .sync_replicas = left == 0,
+                                    .reshard_after_backward = left == 0 || choice.reshard});
       decoder.loss(batch_of(work, choice, mesh), 1e-3).loss.backward();
     }
     EXPECT_TRUE(std::isfinite(optimizer.step(1).item<float>()));
@@ -140,6 +151,21 @@ const std::vector<Case> kCases{
      [](Setup& s, Choice&) { shard_like_nccl(s, 8), s.replicas = 2, s.global_batch = 24; }},
     {"KeptGathered",
      [](Setup& s, Choice& c) { shard_like_nccl(s, 4), s.global_batch = 12, c.reshard = false; }},
+    {"KeptCast", [](Setup& s, Choice& c) { use_bf16(s), s.global_batch = 2, c.reshard = false; }},
+    {"Deferred",
+     [](Setup& s, Choice& c) {
+       use_bf16(s), shard_like_nccl(s, 4), s.global_batch = 12, c.defer = true;
+     }},
+    {"DeferredExchange",
+     [](Setup& s, Choice& c) { use_bf16(s), s.ranks = 4, s.global_batch = 12, c.defer = true; }},
+    {"SumInBf16",
+     [](Setup& s, Choice&) {
+       use_bf16(s), shard_like_nccl(s, 4), s.options.sharding.reduce_dtype = at::kBFloat16;
+     }},
+    {"KeptFp8",
+     [](Setup& s, Choice& c) {
+       s.seq_len = 128, use_bf16(s), s.options.fp8 = c.keeps_fp8_casts = true, s.global_batch = 2;
+     }},
     {"FineUnits",
      [](Setup& s, Choice&) {
        s.config = config_of({{"tie_word_embeddings", false}});
@@ -244,8 +270,55 @@ TEST(Auto, OffloadMovesStateToTheHost) {
   EXPECT_EQ(memory_of(work, {.offload = Offload::optimizer}).offloaded.total(),
             8 * work.parameters);
   const Memory all = memory_of(work, {.offload = Offload::all});
-  EXPECT_EQ(all.offloaded.total(), 16 * work.parameters);
+  EXPECT_EQ(all.offloaded.total(), 18 * work.parameters);  // with the weights in bf16 too
   EXPECT_EQ(all.on_device.total(), 0);
+}
+
+TEST(Auto, KeepsGradientsAndFp8CastsBetweenPassesOnlyWhereTheyFit) {
+  plan::Setup setup = on_one_gpu();
+  setup.ranks = setup.ranks_on_host = 8;
+  setup.global_batch = 8 * 32;
+  setup.options.fp8 = true;
+  const Workload work(setup);
+  Request request = with_gibibytes(80);
+  request.micro_batch = 4;
+  request.recompute = Recompute::none;
+  const Decision roomy = decide(work, request);
+  EXPECT_TRUE(roomy.choice.defer && roomy.choice.keeps_fp8_casts);
+  request.capacity.gpu = 18 * kGibibyte;
+  const Decision cramped = decide(work, request);
+  EXPECT_EQ(cramped.fit, Fit::ample);
+  EXPECT_FALSE(cramped.choice.defer);
+  EXPECT_EQ(traffic_of(work, cramped.choice).reductions,
+            8 * traffic_of(work, roomy.choice).reductions);
+}
+
+TEST(Auto, KeepsShardsWithinAHostUnlessTheyNeedMore) {
+  plan::Setup setup = on_one_gpu();
+  setup.ranks = 64;
+  setup.ranks_on_host = 8;
+  setup.global_batch = 64 * 4;
+  EXPECT_EQ(choose_replicas(setup, with_gibibytes(80)), 8);
+  setup.config = config_of({{"hidden_size", 8192},
+                            {"intermediate_size", 28672},
+                            {"num_hidden_layers", 80},
+                            {"num_attention_heads", 64}});
+  setup.replicas = choose_replicas(setup, with_gibibytes(80));
+  EXPECT_LT(setup.replicas, 8);
+  EXPECT_EQ(decide(Workload(setup), with_gibibytes(80)).choice.offload, Offload::none);
+  setup.ranks_on_host = 0;
+  EXPECT_EQ(choose_replicas(setup, with_gibibytes(80)), 1);
+}
+
+TEST(UpdateTrial, KeepsTheFasterWayAndIgnoresEachTurnsFirstStep) {
+  for (const double overlapped : {0.9, 1.1}) {
+    UpdateTrial trial;
+    for (int step = 0; step < 8; ++step) {
+      EXPECT_EQ(trial.overlaps(), step >= 4);
+      trial.note(step % 4 == 0 ? 0.1 : step < 4 ? 1 : overlapped);
+    }
+    EXPECT_EQ(trial.overlaps(), overlapped < 1);
+  }
 }
 
 TEST(Auto, KeepsWhatTheUserFixedAndNamesWhatWouldFit) {

@@ -25,6 +25,9 @@ struct SaveOptions {
   int64_t keep_every = 0;
   /// The bytes under one checksum, and so the least that a load reads from a file.
   int64_t block_bytes = 128 << 10;
+  /// Lets a device compute while its snapshot is copied to the host. The caller then calls
+  /// finish_snapshot() before it changes a tensor that was saved.
+  bool overlap_snapshot = false;
 };
 
 struct LoadOptions {
@@ -55,10 +58,10 @@ struct Loaded {
 
 /// Saves and loads sharded state in a folder that all ranks share.
 ///
-/// Every rank makes the same calls in the same order, from one thread; only busy() and failed()
-/// are local. When a call fails on one rank, all throw the same type of error with the same
-/// message, and the object stays usable unless that is a CommError. A save is a transaction:
-/// whatever happens during it, the checkpoints committed before it still load.
+/// Every rank makes the same calls in the same order, from one thread; only finish_snapshot(),
+/// busy() and failed() are local. When a call fails on one rank, all throw the same type of error
+/// with the same message, and the object stays usable unless that is a CommError. A save is a
+/// transaction: whatever happens during it, the checkpoints committed before it still load.
 class Checkpointer {
  public:
   /// Makes a host group of its own. `files` must outlive this object.
@@ -79,6 +82,9 @@ class Checkpointer {
   /// Saves to `folder`/step-N, which must be newer than every sound checkpoint there. Once that
   /// is committed, prunes. Damaged checkpoints are renamed to skipped-step-N, and never removed.
   void save_step(const Path& folder, State state);
+
+  /// Later work on the current stream waits for the latest snapshot's copies. The host does not.
+  void finish_snapshot();
 
   /// Whether a background save is in flight. Never blocks.
   bool busy() const;

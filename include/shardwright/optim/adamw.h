@@ -28,7 +28,7 @@ class AdamW {
   struct State {
     at::Tensor exp_avg;  ///< shaped as the shard; a unit's lie in one flat allocation
     at::Tensor exp_avg_sq;
-    at::Tensor step;  ///< int64 scalar beside them: the updates that this parameter has had
+    at::Tensor step;  ///< int64 scalar beside the shard: the updates that this parameter has had
   };
 
   AdamW(Engine& engine, std::vector<ParameterGroup> groups, const AdamWOptions& options = {});
@@ -45,8 +45,19 @@ class AdamW {
   /// calls it; the host does not wait for the device unless state is offloaded. Shards in bf16 and
   /// their moments are rounded stochastically.
   at::Tensor step(double max_norm = 0);
+  /// The same, but each unit's update is left for its next gather, so that it runs beside the next
+  /// forward. The gradients may be cleared or released meanwhile, but not changed. The host waits
+  /// only if shards are offloaded, since it then updates some of them itself.
+  at::Tensor step_lazily(double max_norm = 0);
+  /// Queues the updates that are left on the current stream. With `wait`, the host may then read
+  /// what is offloaded. Call it before anything but a gather reads the shards or the moments.
+  void finish_step(bool wait = true);
 
  private:
+  struct Update;
+
+  /// One for each unit, or one for all.
+  std::vector<Update> prepare_updates(double max_norm, bool by_unit);
   void allocate_states(const std::vector<const ShardedParameter*>& neighbours, bool on_host);
   AdamWSlice slice_of(const ShardedParameter& parameter, const AdamWSettings& settings) const;
 

@@ -33,6 +33,7 @@ struct AdamWSlice {
   at::Tensor step;  ///< int64 scalar on the weight's device: the updates made so far
   AdamWSettings settings;
   std::optional<StochasticRounding> rounding;  ///< only bf16 heeds it
+  at::Tensor cast;  ///< if defined, bf16 memory for as many elements, which gets the new weight too
 };
 
 /// Updates every slice in one pass, as torch.optim.AdamW does, and adds 1 to its step.

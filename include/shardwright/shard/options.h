@@ -35,6 +35,9 @@ struct ShardOptions {
   /// If above 1, resharding after forward leaves one copy of the unit spread over each run of this
   /// many ranks, such as a node's, so that backward gathers only among them.
   int reshard_over = 0;
+  /// Keep each trained shard in bf16 too, if that is the compute dtype. AdamW writes that copy, and
+  /// gathers send it. Whoever else changes a shard after its first gather calls forget_casts().
+  bool keep_cast = false;
 };
 
 /// What the next backward does. To accumulate gradients, change nothing: they add up in the shards.
@@ -46,6 +49,8 @@ struct BackwardSettings {
   bool sync_replicas = true;
   /// If false, the full parameters stay for the next forward. The shards must not change meanwhile.
   bool reshard_after_backward = true;
+  /// If false, the host does not wait for offloaded gradients, and must not touch them yet.
+  bool wait_for_offload = true;
 };
 
 }  // namespace shardwright

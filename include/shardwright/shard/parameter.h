@@ -45,6 +45,8 @@ class ShardedParameter {
   const at::Tensor& shard() const { return shard_; }
   /// The shard in one dimension, with its padding unless it is the caller's own.
   const at::Tensor& padded_shard() const { return padded_shard_; }
+  /// The padded shard in the compute dtype, under ShardOptions::keep_cast. Otherwise undefined.
+  const at::Tensor& cast_shard() const { return cast_shard_; }
   /// The elements in the largest shard of any rank.
   int64_t padded_size() const { return padded_size_; }
   bool is_on_every_rank() const { return shard_.dim() == 0; }
@@ -66,6 +68,7 @@ class ShardedParameter {
  private:
   friend class GatherPlan;
   friend class GradientBucket;
+  friend class Unit;
 
   /// The parameter whose storage `tensor` has, if that is gathered; else null.
   static ShardedParameter* gathered_as(const at::Tensor& tensor);
@@ -76,6 +79,7 @@ class ShardedParameter {
   RowRange rows_;
   at::Tensor padded_shard_;
   at::Tensor shard_;
+  at::Tensor cast_shard_;
   int64_t padded_size_;
   at::Tensor full_;
   at::Tensor home_;  ///< shares the full tensor's own storage, which model code may swap out

@@ -44,6 +44,14 @@ class Unit {
   /// keeps its value, as the next backward takes new memory.
   void release_gradients();
 
+  /// Leaves `update`, which changes the shards, for the start of the unit's next gather. It then
+  /// runs on the gather's stream, beside the unit before, and lives until the gather is over.
+  void defer_update(std::function<void()> update);
+  /// Runs it now, on the current stream, unless a gather has.
+  void finish_update();
+  /// Has the next gather cast the shards anew: see ShardOptions::keep_cast.
+  void forget_casts();
+
   /// Declares that this unit's code also uses parameters of `owner`, such as a tied weight.
   void borrow_from(Unit& owner);
 
@@ -54,6 +62,7 @@ class Unit {
  private:
   friend class Scheduler;
 
+  void allocate_casts();
   void pin();
   void unpin();
   void set_exposed(bool on);

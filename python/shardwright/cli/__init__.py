@@ -45,11 +45,15 @@ def _bench(
         Literal["auto", "gloo", "nccl"],
         typer.Option(help="What the fake group stands for; auto is the device's."),
     ] = "auto",
+    row_len: Annotated[
+        str | None,
+        typer.Option(metavar="MIN:MAX", help="Pack rows of random lengths. Default: full rows."),
+    ] = None,
 ) -> None:
     """Time training steps on random weights and tokens. The last line is JSON."""
     from shardwright.train.bench import bench
 
-    bench(settings, fake_ranks, fake_backend)
+    bench(settings, fake_ranks, fake_backend, row_len)
 
 
 def _plan(

@@ -54,6 +54,7 @@ def with_plan(resolved: dict[str, Any], plan: Event) -> dict[str, Any]:
         "steps": plan["total_steps"],
         "warmup-steps": plan["warmup_steps"],
         "ranks": math.prod(plan["mesh"]),
+        "replicas": plan["mesh"][0],
         "shards": plan["mesh"][1],
     }
     record = resolved["record"] | {"derived": derived, "versions": _versions()}

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -35,7 +37,12 @@ class FakeGroup:
         return {"ranks": self.ranks, "like_gloo": like_gloo}
 
 
-def bench(settings: Settings, fake_ranks: int | None = None, fake_backend: str = "auto") -> None:
+def bench(
+    settings: Settings,
+    fake_ranks: int | None = None,
+    fake_backend: str = "auto",
+    row_len: str | None = None,
+) -> None:
     if fake_backend != "auto" and not fake_ranks:
         raise InputError("--fake-backend has no effect on real ranks: give --fake-ranks")
     fake = FakeGroup(fake_ranks, fake_backend) if fake_ranks else None
@@ -43,8 +50,8 @@ def bench(settings: Settings, fake_ranks: int | None = None, fake_backend: str =
         settings,
         steps=settings.steps or _DEFAULT_STEPS,
         from_scratch=True,
-        shuffle=False,
-        pack=False,
+        shuffle=settings.shuffle and row_len is not None,  # which packs more tightly
+        pack=settings.pack and row_len is not None,
         out=None,
         resume_from=None,
         weights_only=False,
@@ -58,8 +65,13 @@ def bench(settings: Settings, fake_ranks: int | None = None, fake_backend: str =
             placement = place_and_check(settings, model, display)
         seq_len = sequence_length(settings, model)
         stride = fake.ranks // settings.context_parallel if fake else 1
-        tokens = _random_tokens(settings, model, seq_len, stride, Path(scratch))
+        if row_len:
+            lengths: Iterable[int] = _random_lengths(settings, row_len, seq_len)
+        else:  # only one row in `stride` is read by a rank that exists, so the others are short
+            lengths = (2 if row % stride else seq_len for row in range(settings.global_batch))
+        tokens = _random_tokens(settings, model, seq_len, lengths, Path(scratch))
         job = make_job(settings, model, Data(tokens, None, seq_len), placement)
+        job["model"]["is_benchmark"] = True
         if fake:
             job["fake"] = fake.for_job(placement.device)
 
@@ -86,16 +98,29 @@ def _place_fake(settings: Settings, model: Model, fake: FakeGroup) -> Placement:
     return place(replace(settings, nproc=1), model.machine)
 
 
+def _random_lengths(settings: Settings, row_len: str, seq_len: int) -> Iterator[int]:
+    """Enough that no step repeats another."""
+    match = re.fullmatch(r"(\d{1,9}):(\d{1,9})", row_len)
+    shortest, longest = map(int, match.groups()) if match else (0, 0)
+    if not 2 <= shortest <= longest <= seq_len:
+        raise InputError(f"--row-len is {row_len!r}: give MIN:MAX, from 2 to --seq-len, {seq_len}")
+    generator = random.Random(settings.seed)
+    left = (settings.steps or 1) * settings.global_batch * seq_len
+    while left > 0:
+        length = generator.randint(shortest, longest)
+        left -= length if settings.pack else seq_len
+        yield length
+
+
 def _random_tokens(
-    settings: Settings, model: Model, seq_len: int, stride: int, scratch: Path
+    settings: Settings, model: Model, seq_len: int, lengths: Iterable[int], scratch: Path
 ) -> TokenFile:
-    """Only one row in `stride` is read by a rank that exists, so the others are short."""
     vocabulary = range(model.facts["vocab_size"])
     generator = random.Random(settings.seed)
     rows = scratch / "random.jsonl"
     with rows.open("w") as file:
-        for index in range(settings.global_batch):
-            ids = generator.choices(vocabulary, k=2 if index % stride else seq_len)
+        for length in lengths:
+            ids = generator.choices(vocabulary, k=length)
             print(json.dumps({"input_ids": ids}), file=file)
     return prepare([str(rows)], DataOptions(scratch, len(vocabulary), seq_len), cache_dir=scratch)
 
@@ -105,10 +130,12 @@ def _summary(steps: list[Event], events: dict[str, Event]) -> dict[str, Any]:
     step_s = median(step["step_s"] for step in timed)
     summary = {
         "step_s": step_s,
-        "tokens_per_s": timed[0]["input_tokens"] / step_s,
+        "tokens_per_s": median(step["input_tokens"] for step in timed) / step_s,
         "peak_memory_bytes": steps[-1]["peak_memory_bytes"],
         "settings": events["plan"].get("chosen"),
     }
+    if allocator := events.get("allocator"):
+        summary["peak_reserved_bytes"] = allocator["peak_reserved_bytes"]
     if fake := events.get("fake"):
         summary["setup_s"] = fake["setup_s"]
         summary |= {name: total / len(steps) for name, total in fake["traffic"].items()}

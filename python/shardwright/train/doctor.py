@@ -41,7 +41,7 @@ def doctor(settings: Settings) -> None:
 
 def _ranks_to_try(settings: Settings, placement: Placement) -> int:
     """The fewest on each host that fill the mesh, and that have another rank to talk to."""
-    mesh = settings.replicas * settings.context_parallel
+    mesh = settings.fixed_ranks
     return max(2, mesh // math.gcd(mesh, placement.nnodes))
 
 

@@ -46,11 +46,11 @@ _ALSO_ALLOWS = {
 
 
 def check_mesh(settings: Settings, ranks: int) -> None:
-    if ranks % (settings.replicas * settings.context_parallel) == 0:
+    if ranks % settings.fixed_ranks == 0:
         return
     divisors = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
     raise InputError(
-        f"the mesh does not fit {ranks} rank(s): --replicas {settings.replicas} times "
+        f"the mesh does not fit {ranks} rank(s): --replicas {settings.replicas or 1} times "
         f"--context-parallel {settings.context_parallel} must divide them. Make that product one "
         f"of {divisors}, or change --nproc."
     )
@@ -91,10 +91,10 @@ def make_job(settings: Settings, model: Model, data: Data, placement: Placement)
 
 def memory_job(settings: Settings, saves: bool) -> dict[str, Any]:
     """The ranks choose what is None or auto here, since only they know all of the machines."""
-    return _pick(settings, "micro_batch", "recompute", "offload", "reshard_after_forward") | {
+    chosen = ("micro_batch", "recompute", "offload", "reshard_after_forward", "defer_reduction")
+    return _pick(settings, *chosen, "cuda_graphs") | {
         "gpu_bytes": settings.stated_bytes("gpu_memory"),
         "host_bytes": settings.stated_bytes("host_memory"),
-        "may_offload_all": not settings.cuda_graphs,
         "saves": saves,
     }
 

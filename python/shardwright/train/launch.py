@@ -39,6 +39,8 @@ class Placement:
     outer_ranks: int | None = None
     """The size of the job, if torchrun or srun started this command as one of its ranks."""
     first_local_rank: int = 0
+    expands_segments: bool = False
+    """Whether torch's allocator may grow its segments, so that changing sizes waste no memory."""
 
     @property
     def ranks(self) -> int:
@@ -67,6 +69,8 @@ def place(settings: Settings, machine: dict[str, Any]) -> Placement:
         max_restarts=settings.max_restarts,
         shares_gpus=device == "cuda" and nproc > machine["gpus"],
         outer_ranks=outer,
+        # NCCL registers the buffers of graphs and of SHARP, and needs them in plain allocations.
+        expands_segments=device == "cuda" and not settings.cuda_graphs and settings.sharp == "off",
     )
     _check_mesh_fits_each_size(settings, placement)
     return _as_one_rank(placement, outer) if outer else placement
@@ -113,7 +117,7 @@ def _parse_endpoint(text: str | None) -> Endpoint:
 
 def _check_mesh_fits_each_size(settings: Settings, placement: Placement) -> None:
     """Better now than in the night in which a host is lost."""
-    fixed = settings.replicas * settings.context_parallel
+    fixed = settings.fixed_ranks
     if placement.max_nnodes > placement.nnodes and placement.nproc % fixed:
         raise InputError(
             f"with --nnodes {settings.nnodes} the mesh must fit each number of hosts: --replicas "

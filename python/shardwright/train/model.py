@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,26 @@ class Model:
 
     def for_job(self, settings: Settings, device: str) -> dict[str, Any]:
         weights = self.folder if self.has_weights else None
-        return _model_job(settings, self.assets, weights, self.lora, device)
+        job = _model_job(settings, self.assets, weights, self.lora)
+        return job | self._on_gpu(settings) if device == "cuda" else job
+
+    def _on_gpu(self, settings: Settings) -> dict[str, Any]:
+        lacks_bf16 = self.machine["gpu_lacks_bf16"]
+        if lacks_bf16 and settings.dtype in ("bf16", "fp8"):
+            raise InputError(
+                f"--dtype {settings.dtype} needs a GPU with bf16 (Ampere or newer), but this is "
+                f"{self.machine['gpu_name']}: give --dtype fp32, or leave it out"
+            )
+        attention = (
+            "measure" if settings.tune and settings.attention == "auto" else settings.attention
+        )
+        return {
+            "dtype": _DTYPES.get(settings.dtype, "F32" if lacks_bf16 else "BF16"),
+            "attention": attention,
+            "flash3": _flash3_library() if attention in ("measure", "flash3") else None,
+            # Those who ask for SHARP mean to shard across the switch.
+            "replicas": settings.replicas or (None if settings.sharp == "off" else 1),
+        }
 
 
 def open_model(settings: Settings, scratch: Path) -> Model:
@@ -56,7 +76,7 @@ def open_model(settings: Settings, scratch: Path) -> Model:
     optional = settings.resume_from is not None and not lora.rank
     has_weights = not settings.from_scratch and (not optional or any(folder.glob("*.safetensors")))
 
-    job = _model_job(settings, assets, folder if has_weights else None, lora, "cpu")
+    job = _model_job(settings, assets, folder if has_weights else None, lora)
     events = run_ranks({"task": "check", "model": job}, Placement())
     files = [Path(file) for file in events["model"]["weight_files"]]
     source = {
@@ -79,20 +99,30 @@ def check_length(model: Model, seq_len: int) -> None:
         )
 
 
+def _flash3_library() -> str | None:
+    """Found without an import, which would load torch into the command."""
+    package = PathFinder.find_spec("flash_attn_3")
+    module = package and PathFinder.find_spec("_C", package.submodule_search_locations)
+    return module.origin if module else None
+
+
 def _model_job(
-    settings: Settings, assets: Assets, weights: Path | None, lora: Lora, device: str
+    settings: Settings, assets: Assets, weights: Path | None, lora: Lora
 ) -> dict[str, Any]:
     return {
         "assets": str(assets.folder),
         "weights": weights and str(weights),
         "adapter": settings.adapter and str(settings.adapter),
         "lora": asdict(lora),
-        "dtype": _DTYPES.get(settings.dtype, "BF16" if device == "cuda" else "F32"),
+        "dtype": _DTYPES.get(settings.dtype, "F32"),
         "fp8": settings.dtype == "fp8",
         "attention": settings.attention,
         "state_dtype": _DTYPES[settings.state_dtype],
         "reduce": settings.reduce,
         "sub_modules_to_wrap": settings.sub_modules_to_wrap or [],
-        "replicas": settings.replicas,
+        "reduce_dtype": _DTYPES.get(settings.reduce_dtype),
+        "tune": settings.tune,
+        "flash3": None,
+        "replicas": settings.replicas or 1,
         "context_parallel": settings.context_parallel,
     }

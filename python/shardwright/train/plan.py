@@ -81,12 +81,13 @@ def _fill_in_machine(
 def _describe(report: dict[str, Any]) -> list[str]:
     on_gpu = report["device"] == "cuda"
     capacity = report["capacity_bytes"]
+    flags = f"--replicas {report['replicas']} " * (report["replicas"] > 1) + report["flags"]
     lines = [
         f"{report['parameters']:,} parameters ({report['trained_parameters']:,} trained) on "
         f"{report['ranks']:,} {report['device']} rank(s)",
         f"a step: {report['global_batch']:,} sequences of {report['seq_len']:,} tokens, in "
         f"{report['passes']:,} pass(es) on each rank",
-        f"{'settings' if report['fits'] else 'it does not fit, even with'}: {report['flags']}",
+        f"{'settings' if report['fits'] else 'it does not fit, even with'}: {flags}",
     ]
     lines += _table(
         f"A rank's peak memory, of {_size(capacity['gpu' if on_gpu else 'host'])}",

@@ -44,7 +44,9 @@ class Processes:
         try:
             for index in range(self._placement.nproc):
                 self._by_rank[self._seat.first_rank + index] = subprocess.Popen(
-                    command, env=self._variables(index), start_new_session=True
+                    command,
+                    env=self._with_allocator(self._variables(index)),
+                    start_new_session=True,
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -74,6 +76,14 @@ class Processes:
             endings.append(Ending(kind, outcome["message"], rank if self._seat.size > 1 else None))
         died = [rank for rank in silent.values() if rank not in self._killed]
         return endings + [_death(rank, self._by_rank[rank].returncode) for rank in died]
+
+    def _with_allocator(self, variables: dict[str, str]) -> dict[str, str]:
+        """Adds to the user's settings for it, and changes none."""
+        name = "PYTORCH_CUDA_ALLOC_CONF"
+        given = variables.get(name) or variables.get("PYTORCH_ALLOC_CONF", "")
+        if not self._placement.expands_segments or "expandable_segments" in given:
+            return variables
+        return variables | {name: ",".join(filter(None, (given, "expandable_segments:True")))}
 
     def _variables(self, index: int) -> dict[str, str]:
         seat, placement = self._seat, self._placement

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kAddRowsThreads)
   const T* values = static_cast<const T*>(in.values.data) + column;
   const int64_t end = end_of_run(in, first);
   Floats<N> sum = {};
-#pragma unroll 8
+#pragma unroll 4
   for (int64_t index = first; index < end; ++index) {
     const Floats<N> term = load<N>(values + in.order[index] * in.values.stride);
     for (int i = 0; i < N; ++i) sum[i] += term[i];
@@ -52,8 +52,8 @@ void add_rows(const AddRowsArguments& in, Launch launch) {
   with_type(in.total_dtype, [&](auto total) {
     using Total = decltype(total);
     with_pack(launch.dtype, size, [&](auto element, auto n) {
-      enqueue<add_rows_kernel<Total, decltype(element), decltype(n)::value>>("add_rows", grid,
-              kAddRowsThreads, launch, in);
+      enqueue<add_rows_kernel<Total, decltype(element), decltype(n)::value>>(
+          "add_rows", grid, kAddRowsThreads, launch, in);
     });
   });
 }

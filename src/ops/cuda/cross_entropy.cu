@@ -1,6 +1,8 @@
 // Cross-entropy in place, a block to a row. One sweep finds the largest logit and the softmax's
-// denominator together; a second overwrites the logits with their gradient.
+// denominator together; a second overwrites the logits with their gradient. In between the row
+// stays on the chip, in registers and then in shared memory, and only what is left is read again.
 
+#include <algorithm>
 #include <cfloat>
 #include <climits>
 #include <cmath>
@@ -41,52 +43,91 @@ __device__ Softmax combine_threads(const Softmax& own) {
   return all;
 }
 
-/// Goes from the end of the row, which the first sweep has just left in the cache.
-template <typename T, int N>
-__device__ void write_gradient(T* logits, int vocabulary, int label, const Softmax& softmax) {
-  const float inverse_total = 1.0F / softmax.total;
-  const int stride = blockDim.x * N;
-  for (int column = vocabulary - N - static_cast<int>(threadIdx.x) * N; column >= 0;
-       column -= stride) {
-    Floats<N> values = load<N>(logits + column);
-    for (int i = 0; i < N; ++i) {
-      values[i] =
-          __expf(values[i] - softmax.largest) * inverse_total - (column + i == label ? 1.0F : 0.0F);
-    }
-    store(logits + column, values);
-  }
-}
+/// A thread has one pack in each turn along the row. With the shared memory of an H100, these hold
+/// 155,000 logits in bf16.
+constexpr int kTurnsInRegisters = 5;
 
 template <typename T, int N>
-__global__ void __launch_bounds__(kMostThreads)
-    cross_entropy_kernel(const CrossEntropyArguments in) {
+__global__ void __launch_bounds__(kMostThreads, 1)
+    cross_entropy_kernel(const CrossEntropyArguments in, int turns_in_shared) {
   const int64_t row = blockIdx.x;
-  T* logits = static_cast<T*>(in.logits) + row * in.vocabulary;
+  Pack<T, N>* packs =
+      reinterpret_cast<Pack<T, N>*>(static_cast<T*>(in.logits) + row * in.vocabulary);
+  const int count = in.vocabulary / N;
   const int64_t label = in.labels[row];
+  const float weight = in.weights == nullptr ? 1.0F : in.weights[row];
   // Read before the reductions' barriers, after which any thread may overwrite it.
-  const float at_label =
-      label >= 0 && label < in.vocabulary ? static_cast<float>(logits[label]) : NAN;
+  const float at_label = label >= 0 && label < in.vocabulary
+                             ? static_cast<float>(reinterpret_cast<T*>(packs)[label])
+                             : NAN;
+  const int first_shared = kTurnsInRegisters * blockDim.x;
+  const int end_of_shared = first_shared + turns_in_shared * blockDim.x;
+  // As words, so that two bf16 numbers share a register.
+  using Word = WordOf<Pack<T, N>>;
+  const auto* words = reinterpret_cast<const Word*>(packs);
+  auto* shared = reinterpret_cast<Word*>(launch_shared_memory);
+  const auto numbers_of = [](const Word& word) {
+    return convert<float>(load_pack(reinterpret_cast<const Pack<T, N>*>(&word)));
+  };
 
+  Word held[kTurnsInRegisters] = {};
+#pragma unroll
+  for (int turn = 0, at = threadIdx.x; turn < kTurnsInRegisters; ++turn, at += blockDim.x) {
+    if (at < count) held[turn] = words[at];
+  }
   Softmax own;
-  const int stride = blockDim.x * N;
-  for (int column = threadIdx.x * N; column < in.vocabulary; column += stride) {
-    add_logits(load<N>(logits + column), column, own);
+#pragma unroll
+  for (int turn = 0, at = threadIdx.x; turn < kTurnsInRegisters; ++turn, at += blockDim.x) {
+    if (at < count) add_logits(numbers_of(held[turn]), at * N, own);
+  }
+#pragma unroll 2
+  for (int at = first_shared + threadIdx.x; at < count; at += blockDim.x) {
+    const Word word = words[at];
+    if (at < end_of_shared) shared[at - first_shared] = word;
+    add_logits(numbers_of(word), at * N, own);
   }
   const Softmax softmax = combine_threads(own);
   if (threadIdx.x == 0) {
-    in.losses[row] = logf(softmax.total) - (at_label - softmax.largest);
-    in.predicted[row] = softmax.first_largest;
+    in.losses[row] = weight * (logf(softmax.total) - (at_label - softmax.largest));
+    in.predicted[row] = weight == 0 ? -1 : softmax.first_largest;
   }
-  if (in.leave_gradient)
-    write_gradient<T, N>(logits, in.vocabulary, static_cast<int>(label), softmax);
+  if (!in.leave_gradient) return;
+
+  const float factor = weight / softmax.total;
+  const auto write_gradient = [&, label = static_cast<int>(label)](int at, Word logits) {
+    Floats<N> values = numbers_of(logits);
+    for (int i = 0; i < N; ++i) {
+      values[i] =
+          __expf(values[i] - softmax.largest) * factor - (at * N + i == label ? weight : 0.0F);
+    }
+    store_pack(packs + at, convert<T>(values));
+  };
+#pragma unroll
+  for (int turn = 0, at = threadIdx.x; turn < kTurnsInRegisters; ++turn, at += blockDim.x) {
+    if (at < count) write_gradient(at, held[turn]);
+  }
+#pragma unroll 1
+  for (int at = first_shared + threadIdx.x; at < count; at += blockDim.x) {
+    write_gradient(at, at < end_of_shared ? shared[at - first_shared] : words[at]);
+  }
 }
 
 }  // namespace
 
 void cross_entropy(const CrossEntropyArguments& in, Launch launch) {
+  constexpr int kBytesForReductions = 1024;
   const int size = pack_size(launch.dtype, {in.logits}, {in.vocabulary});
+  const int threads = threads_for(in.vocabulary / size);
+  const int room = in.leave_gradient ? device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
+                                           kBytesForReductions
+                                     : 0;
+  const int turns_left =
+      std::max<int>(blocks_for(in.vocabulary / size, threads) - kTurnsInRegisters, 0);
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue<cross_entropy_kernel<decltype(element), decltype(n)::value>>("cross_entropy",             dim3(in.rows), dim3(threads_for(in.vocabulary / size)), launch, in);
+    const int turn_bytes = threads * size * sizeof(element);
+    const int turns = std::min(turns_left, room / turn_bytes);
+    enqueue<cross_entropy_kernel<decltype(element), decltype(n)::value>>(
+        "cross_entropy", dim3(in.rows), {dim3(threads), turns * turn_bytes}, launch, in, turns);
   });
 }
 

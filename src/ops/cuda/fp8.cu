@@ -123,7 +123,7 @@ void amax(const AmaxArguments& in, Launch launch) {
   const dim3 grid(blocks_for(in.count / size, int64_t{kFp8Threads} * kAmaxPacksPerThread));
   with_pack(launch.dtype, size, [&](auto element, auto n) {
     enqueue<amax_kernel<decltype(element), decltype(n)::value>>("amax", grid, kFp8Threads, launch,
-            in);
+                                                                in);
   });
 }
 

@@ -108,14 +108,13 @@ NormGradients FusedKernels::add_rms_norm_backward(const NormBackward& saved) con
       .input_gradient_stride = Input(result.input).strided().stride,
       .weight_partials = nullptr,
       .amax = address_or_null<float>(largest)};
-  at::Tensor partials;
   if (saved.needs_weight_gradient) {
-    partials = at::empty({cuda::count_norm_partials(arguments, launch.dtype), weight.numel()},
-                         saved.inverse_rms.options());
-    arguments.weight_partials = partials.mutable_data_ptr<float>();
+    result.weight_rows =
+        at::empty({cuda::count_norm_partials(arguments, launch.dtype), weight.numel()},
+                  saved.inverse_rms.options());
+    arguments.weight_partials = result.weight_rows.mutable_data_ptr<float>();
   }
   cuda::add_rms_norm_backward(arguments, launch);
-  if (partials.defined()) result.weight = partials.sum(0).to(weight.scalar_type());
   return result;
 }
 
@@ -167,6 +166,25 @@ at::Tensor FusedKernels::swiglu_backward(const at::Tensor& gradient, const at::T
                          result.mutable_data_ptr(), address_or_null<float>(largest)},
                         launch_for(gate_up));
   return with_amax(result, largest);
+}
+
+GatedProduct FusedKernels::gated_product(const at::Tensor& x, const at::Tensor& weight) const {
+  constexpr int64_t kPack = 8;
+  const int64_t width = weight.size(0) / 2;
+  if (x.scalar_type() != at::kBFloat16 || x.size(1) % kPack != 0 || width % kPack != 0) {
+    const at::Tensor gate_up = at::mm(x, weight.t());
+    return {gate_up, swiglu(gate_up, Amax::kSkip)};
+  }
+  const c10::DeviceGuard guard(x.device());
+  const at::Tensor input = with_aligned_rows(x.contiguous());
+  const at::Tensor weights = with_aligned_rows(weight.contiguous());
+  GatedProduct result{at::empty({x.size(0), 2 * width}, x.options()),
+                      at::empty({x.size(0), width}, x.options())};
+  cuda::gated_product(
+      {x.size(0), x.size(1), width, input.const_data_ptr(), weights.const_data_ptr(),
+       result.gate_up.mutable_data_ptr(), result.gated.mutable_data_ptr()},
+      launch_for(x));
+  return result;
 }
 
 at::Tensor FusedKernels::amax(const at::Tensor& x) const {
@@ -222,15 +240,17 @@ void FusedKernels::add_rows(const at::Tensor& total, const at::Tensor& rows,
 }
 
 RowLosses FusedKernels::cross_entropy(const at::Tensor& logits, const at::Tensor& labels,
-                                      bool leave_gradient) const {
+                                      const at::Tensor& weights, bool leave_gradient) const {
   const c10::DeviceGuard guard(logits.device());
   const int64_t rows = logits.size(0);
   const at::Tensor targets = labels.contiguous();
+  const at::Tensor factors = weights.defined() ? weights.contiguous() : weights;
   RowLosses result{at::empty({rows}, logits.options().dtype(at::kFloat)), contiguous_like(labels)};
   cuda::cross_entropy({.rows = rows,
                        .vocabulary = c10::checked_convert<int>(logits.size(1), "int"),
                        .logits = logits.mutable_data_ptr(),
                        .labels = targets.const_data_ptr<int64_t>(),
+                       .weights = address_or_null<float>(factors),
                        .leave_gradient = leave_gradient,
                        .losses = result.losses.mutable_data_ptr<float>(),
                        .predicted = result.predicted.mutable_data_ptr<int64_t>()},

@@ -22,13 +22,14 @@ class FusedKernels final : public Kernels {
   at::Tensor swiglu(const at::Tensor& gate_up, Amax amax) const override;
   at::Tensor swiglu_backward(const at::Tensor& gradient, const at::Tensor& gate_up,
                              Amax amax) const override;
+  GatedProduct gated_product(const at::Tensor& x, const at::Tensor& weight) const override;
   at::Tensor amax(const at::Tensor& x) const override;
   Fp8Cast cast_to_fp8(const at::Tensor& x, const at::Tensor& amax,
                       const Fp8Request& request) const override;
   void add_rows(const at::Tensor& total, const at::Tensor& rows, const at::Tensor& values,
                 int64_t skipped) const override;
   RowLosses cross_entropy(const at::Tensor& logits, const at::Tensor& labels,
-                          bool leave_gradient) const override;
+                          const at::Tensor& weights, bool leave_gradient) const override;
 
  private:
   cuda::Launch launch_for(const at::Tensor& x) const;

@@ -82,6 +82,19 @@ struct SwigluArguments {
 void swiglu(const SwigluArguments& arguments, Launch launch);
 void swiglu_backward(const SwigluArguments& arguments, Launch launch);
 
+/// In bf16. `inputs` and `width` are multiples of 8, and every matrix starts on 16 bytes.
+struct GatedProductArguments {
+  int64_t tokens;
+  int64_t inputs;
+  int64_t width;
+  const void* x;       ///< [tokens, inputs]
+  const void* weight;  ///< [2 * width, inputs]
+  void* gate_up;       ///< [tokens, 2 * width]
+  void* gated;         ///< [tokens, width]
+};
+
+void gated_product(const GatedProductArguments& arguments, Launch launch);
+
 struct AmaxArguments {
   int64_t count;
   const void* x;
@@ -124,6 +137,7 @@ struct CrossEntropyArguments {
   int vocabulary;
   void* logits;
   const int64_t* labels;  ///< one that is out of range gives a loss of NaN
+  const float* weights;   ///< or null
   bool leave_gradient;    ///< whether the logits are overwritten with their gradient
   float* losses;
   int64_t* predicted;

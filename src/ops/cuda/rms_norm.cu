@@ -45,8 +45,8 @@ __device__ Position position_of(int64_t row, const Shape& shape) {
 template <typename T, int N>
 __device__ Pack<T, N> fetch(const Strided& input, Position at, int64_t column) {
   if (input.data == nullptr) return {};
-  return *reinterpret_cast<const Pack<T, N>*>(static_cast<const T*>(input.data) +
-                                              at.token * input.stride + at.offset + column);
+  return load_pack(reinterpret_cast<const Pack<T, N>*>(
+      static_cast<const T*>(input.data) + at.token * input.stride + at.offset + column));
 }
 
 template <int N>
@@ -212,7 +212,8 @@ void add_rms_norm(const NormArguments& in, Launch launch) {
                 {in.shape.width, in.x.stride, in.residual.stride});
   const int64_t packs = in.shape.width / size;
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue<norm_kernel<decltype(element), decltype(n)::value>>("add_rms_norm",             norm_grid(in.shape, packs), norm_block(packs), launch, in);
+    enqueue<norm_kernel<decltype(element), decltype(n)::value>>(
+        "add_rms_norm", norm_grid(in.shape, packs), norm_block(packs), launch, in);
   });
 }
 
@@ -225,7 +226,8 @@ void add_rms_norm_backward(const NormBackwardArguments& in, Launch launch) {
   const int size = backward_pack_size(in, launch.dtype);
   const int64_t packs = in.shape.width / size;
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue<norm_backward_kernel<decltype(element), decltype(n)::value>>("add_rms_norm_backward",             backward_grid(in.shape, packs), norm_block(packs), launch, in);
+    enqueue<norm_backward_kernel<decltype(element), decltype(n)::value>>(
+        "add_rms_norm_backward", backward_grid(in.shape, packs), norm_block(packs), launch, in);
   });
 }
 

@@ -66,7 +66,7 @@ void rope(const RopeArguments& in, Launch launch) {
   const dim3 grid(blocks_for(in.shape.tokens * in.shape.heads * half / size, kRopeThreads));
   with_pack(launch.dtype, size, [&](auto element, auto n) {
     enqueue<rope_kernel<decltype(element), decltype(n)::value>>("rope", grid, kRopeThreads, launch,
-            in);
+                                                                in);
   });
 }
 

@@ -3,16 +3,12 @@
 #include "base/kernel.cuh"
 #include "ops/cuda/amax.cuh"
 #include "ops/cuda/launchers.h"
+#include "ops/cuda/swiglu.cuh"
 
 namespace shardwright::cuda {
 namespace {
 
 constexpr int kSwigluThreads = 256;
-
-/// For a very negative x the divisor is infinite, and the result is 0.
-__device__ float sigmoid(float x) {
-  return __fdividef(1.0F, 1.0F + __expf(-x));
-}
 
 /// What one thread works on, in either direction.
 template <typename T, int N>
@@ -40,9 +36,7 @@ struct SwigluForward {
   template <typename T, int N>
   static __device__ void apply(const SwigluArguments& in, SwigluPlace<T, N>& place,
                                const Floats<N>& gate, const Floats<N>& up) {
-    Floats<N> result;
-    for (int i = 0; i < N; ++i) result[i] = gate[i] * sigmoid(gate[i]) * up[i];
-    place.write(in.result, in.width, 0, result);
+    place.write(in.result, in.width, 0, gated(gate, up));
   }
 };
 
@@ -79,8 +73,8 @@ void enqueue_swiglu(const char* name, const SwigluArguments& in, Launch launch) 
                              {in.width, in.gate_up.stride, in.gradient.stride});
   const dim3 grid(blocks_for(in.tokens * in.width / size, kSwigluThreads));
   with_pack(launch.dtype, size, [&](auto element, auto n) {
-    enqueue<swiglu_kernel<Direction, decltype(element), decltype(n)::value>>(name, grid,
-            kSwigluThreads, launch, in);
+    enqueue<swiglu_kernel<Direction, decltype(element), decltype(n)::value>>(
+        name, grid, kSwigluThreads, launch, in);
   });
 }
 

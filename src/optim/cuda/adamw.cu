@@ -79,6 +79,7 @@ __device__ void update_pack(const UpdateSlice& slice, int64_t at,
     }
   }
   store(static_cast<T*>(slice.weight) + at, weight);
+  if (slice.cast != nullptr) store(static_cast<__nv_bfloat16*>(slice.cast) + at, weight);
   store(static_cast<T*>(slice.exp_avg) + at, exp_avg);
   store(static_cast<T*>(slice.exp_avg_sq) + at, exp_avg_sq);
 }
@@ -103,7 +104,8 @@ __global__ void __launch_bounds__(kChunkThreads)
 
   constexpr int kSize = kPackSize<T>;
   const bool aligned = is_aligned(slice.weight) && is_aligned(slice.gradient) &&
-                       is_aligned(slice.exp_avg) && is_aligned(slice.exp_avg_sq);
+                       is_aligned(slice.exp_avg) && is_aligned(slice.exp_avg_sq) &&
+                       is_aligned(slice.cast);
   const int packed = aligned ? chunk.count / kSize * kSize : 0;
   for (int i = threadIdx.x * kSize; i < packed; i += kChunkThreads * kSize) {
     update_pack<T, kSize>(slice, chunk.begin + i, factors, noise);
@@ -151,7 +153,7 @@ void adamw_update(const std::vector<UpdateSlice>& slices, const float* norm, flo
   for_each_batch(slices, [&](const Batch<UpdateSlice>& batch) {
     with_type(launch.dtype, [&](auto element) {
       enqueue<update_kernel<decltype(element)>>("adamw_update", batch.blocks(), kChunkThreads,
-              launch, batch, norm, max_norm);
+                                                launch, batch, norm, max_norm);
     });
     enqueue<count_step_kernel>("adamw_update", 1, batch.size, launch, batch, norm);
   });
@@ -167,7 +169,7 @@ void sum_squares(const std::vector<Elements>& tensors, double* partials, Launch 
   for_each_batch(tensors, [&](const Batch<Elements>& batch) {
     with_type(launch.dtype, [&](auto element) {
       enqueue<squares_kernel<decltype(element)>>("sum_of_squares", batch.blocks(), kChunkThreads,
-              launch, batch, partials);
+                                                 launch, batch, partials);
     });
     partials += batch.blocks();
   });

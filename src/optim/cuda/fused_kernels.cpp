@@ -24,6 +24,7 @@ cuda::UpdateSlice pointers_of(const AdamWSlice& slice) {
           .gradient = slice.gradient.const_data_ptr(),
           .exp_avg = slice.exp_avg.mutable_data_ptr(),
           .exp_avg_sq = slice.exp_avg_sq.mutable_data_ptr(),
+          .cast = slice.cast.defined() ? slice.cast.mutable_data_ptr() : nullptr,
           .step = slice.step.mutable_data_ptr<int64_t>(),
           .settings = settings_of(slice),
           .rounding_key = rounding.key,

@@ -16,6 +16,7 @@ struct UpdateSlice {
   const void* gradient;
   void* exp_avg;
   void* exp_avg_sq;
+  void* cast;  ///< bf16, or null
   int64_t* step;
   adamw::Settings settings;
   uint64_t rounding_key;

@@ -31,14 +31,19 @@ constexpr Margins kTight{{1, 0.5}, {1, 0.25}};
 struct Rates {
   double operations;
   double memory;
+  double within_host;
   double network;
   int64_t most_tokens;  ///< in a pass: more gain nothing on a GPU, and spill a CPU's caches
 };
 
-constexpr Rates kGpu{500e12, 2.5e12, 100e9, 16384};
-constexpr Rates kCpu{50e9, 10e9, 1e9, 2048};
+constexpr Rates kGpu{500e12, 2.5e12, 300e9, 50e9, 16384};
+constexpr Rates kCpu{50e9, 10e9, 1e9, 1e9, 2048};
 constexpr double kHostLinkRate = 40e9;
 constexpr double kSelectiveCost = 1.03;
+/// Collectives take processors from the kernels beside them.
+constexpr double kCostOfHiddenTraffic = 0.1;
+/// FP8 reads a weight for its amax, and reads and writes it for each of its two casts.
+constexpr int64_t kFp8CastBytes = 8;
 
 double estimate_seconds(const Workload& work, const Choice& choice) {
   const Rates& rates = work.on_cpu ? kCpu : kGpu;
@@ -50,15 +55,23 @@ double estimate_seconds(const Workload& work, const Choice& choice) {
   const bool gathers_copy = work.shard_ranks() > 1 || work.compute_bytes() != work.state_bytes();
   const int64_t moved =
       work.parameters * work.compute_bytes() * (2 * passes + (gathers_copy ? 2 * gathers : 0)) +
-      work.trained_parameters * work.state_bytes() * 2 * passes;
+      work.trained_parameters * work.state_bytes() * 2 * passes +
+      (work.options.fp8
+           ? work.layer_weights() * kFp8CastBytes * (choice.keeps_fp8_casts ? 1 : passes)
+           : 0);
 
   const double slowing = choice.recompute == Recompute::selective ? kSelectiveCost : 1;
   const double compute = slowing * operations_of(work, choice) / rates.operations +
                          static_cast<double>(moved) / rates.memory;
-  const double network = static_cast<double>(traffic.sent()) / rates.network;
+  const double shards_rate =
+      work.shard_ranks() <= work.ranks_on_host ? rates.within_host : rates.network;
+  const double network = static_cast<double>(traffic.sent() - traffic.replicas) / shards_rate +
+                         static_cast<double>(traffic.replicas) / rates.network;
   const double host_link =
       static_cast<double>(std::max(traffic.uploads, traffic.downloads)) / kHostLinkRate;
-  return (work.on_cpu ? compute + network : std::max(compute, network)) + host_link;
+  return (work.on_cpu ? compute + network
+                      : std::max(compute + kCostOfHiddenTraffic * network, network)) +
+         host_link;
 }
 
 /// From the largest down. Each is the smallest that gives its number of passes.
@@ -77,6 +90,25 @@ std::vector<T> given_or(const std::optional<T>& given, std::vector<T> all) {
   return given ? std::vector<T>{*given} : std::move(all);
 }
 
+/// The choice, and its variants that keep something from one pass to the next.
+std::vector<Choice> variants_of(Choice choice, const Workload& work, const Request& request) {
+  if (work.passes(choice) == 1) return {choice};
+  const auto either_if = [](bool is_open) {
+    return is_open ? std::vector{false, true} : std::vector{false};
+  };
+  std::vector<Choice> variants;
+  // CPU ranks share their memory, and each would hold all gradients.
+  for (const bool defer : work.shard_ranks() > 1 ? given_or(request.defer, either_if(!work.on_cpu))
+                                                 : either_if(false)) {
+    for (const bool keeps : either_if(work.options.fp8)) {
+      choice.defer = defer;
+      choice.keeps_fp8_casts = keeps;
+      variants.push_back(choice);
+    }
+  }
+  return variants;
+}
+
 /// Offload has never run on a GPU, so every choice without it comes first.
 std::vector<Choice> fastest_first(const Workload& work, const Request& request) {
   std::vector<Offload> offloads{Offload::none};
@@ -91,7 +123,9 @@ std::vector<Choice> fastest_first(const Workload& work, const Request& request) 
           const Choice choice{size, recompute, offload, reshard};
           // CPU ranks share their memory, and one gather less is not worth a whole model on each.
           if (!request.reshard && !reshard && work.on_cpu && work.passes(choice) == 1) continue;
-          timed.emplace_back(estimate_seconds(work, choice), choice);
+          for (const Choice& variant : variants_of(choice, work, request)) {
+            timed.emplace_back(estimate_seconds(work, variant), variant);
+          }
         }
       }
     }
@@ -141,11 +175,29 @@ Decision decide(const Workload& work, const Request& request) {
   });
 }
 
+int64_t choose_replicas(Setup setup, const Request& request) {
+  if (setup.on_cpu || setup.ranks_on_host == 0) return 1;
+  std::optional<std::tuple<bool, double, int64_t>> best;
+  const int64_t hosts = setup.ranks / setup.ranks_on_host;
+  for (setup.replicas = hosts; setup.replicas > 0; --setup.replicas) {
+    if (hosts % setup.replicas != 0 || setup.ranks % (setup.replicas * setup.context) != 0)
+      continue;
+    const Workload work(setup);
+    const Decision decision = decide(work, request);
+    if (decision.fit != Fit::ample) continue;
+    const std::tuple outcome(decision.choice.offload != Offload::none,
+                             estimate_seconds(work, decision.choice), setup.replicas);
+    best = std::min(best.value_or(outcome), outcome);
+  }
+  return best ? std::get<2>(*best) : 1;
+}
+
 std::string flags_of(const Choice& choice, const Workload& work) {
   const std::string& offload = kOffloadNames.at(static_cast<size_t>(choice.offload));
-  return fmt::format("--micro-batch {} --recompute {}{} --{}reshard-after-forward",
+  return fmt::format("--micro-batch {} --recompute {}{} --{}reshard-after-forward{}",
                      choice.micro_batch, kRecomputeNames.at(static_cast<size_t>(choice.recompute)),
-                     work.on_cpu ? "" : " --offload " + offload, choice.reshard ? "" : "no-");
+                     work.on_cpu ? "" : " --offload " + offload, choice.reshard ? "" : "no-",
+                     choice.defer ? " --defer-reduction" : "");
 }
 
 std::string in_gibibytes(int64_t bytes) {

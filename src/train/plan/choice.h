@@ -11,6 +11,7 @@ struct Request {
   std::optional<Recompute> recompute;
   std::optional<Offload> offload;
   std::optional<bool> reshard;
+  std::optional<bool> defer;
   bool may_offload_all = true;
   bool saves = false;
   Capacity capacity;
@@ -33,6 +34,10 @@ struct Decision {
 /// The fastest choice that fits amply; failing that, the one that comes closest. It depends on
 /// nothing but its arguments.
 Decision decide(const Workload& work, const Request& request);
+
+/// How many copies of the model, each on whole hosts, make the fastest step that fits amply. 1 on
+/// the CPU, or if the hosts are unknown.
+int64_t choose_replicas(Setup setup, const Request& request);
 
 /// For a job that does not fit: what it needs, and each change that would make it fit.
 std::string explain_refusal(const Workload& work, const Request& request);

@@ -34,6 +34,14 @@ class Walk {
   /// Fills in the kinds that depend on the moment.
   Memory run() {
     for (int pass = 0; pass < 2; ++pass) {  // the first leaves the pool as a step finds it
+      reduces_ = !choice_.defer || pass == 1;
+      const bool has_gradients =
+          !work_.frees_gradients(choice_) || (work_.passes(choice_) > 1 && !choice_.defer);
+      now_.on_device.gradients = 0;
+      for (size_t unit = 0; unit < units_.size(); ++unit) {
+        units_[unit].has_accumulator = false;
+        if (has_gradients) allocate_accumulator(unit);
+      }
       forward();
       backward();
     }
@@ -46,7 +54,13 @@ class Walk {
     at::Tensor gathered;
     std::vector<at::Tensor> staging;
     int64_t gradients = 0;
+    bool has_accumulator = false;
   };
+
+  void allocate_accumulator(size_t unit) {
+    if (offloads_all_ || std::exchange(units_[unit].has_accumulator, true)) return;
+    now_.on_device.gradients += work_.units[unit].trained_shard * work_.state_bytes();
+  }
 
   void forward() {
     for (auto stage = work_.forward.begin(); stage != work_.forward.end(); ++stage) {
@@ -71,7 +85,7 @@ class Walk {
         gather_ahead(stage, work_.forward.rend(), reruns ? 2 : 1);
       } else {
         if (choice_.reshard) pool_.give_back(units_[stage->index].gathered);
-        reduce(stage->index);
+        if (reduces_) reduce(stage->index);
       }
     }
     finish_reduction();
@@ -91,14 +105,14 @@ class Walk {
     const bool casts = item_ != work_.state_bytes();
     int64_t elements = (unit.shard() + unit.packed_shard) * ranks_;
     if (ranks_ == 1 && !offloads_all_) elements = casts ? unit.trained_shard : 0;
-    const int64_t masters = offloads_all_ && casts ? unit.trained_shard * work_.state_bytes() : 0;
-    units_[index].gathered =
-        pool_.take(elements * item_ + 2 * work_.packing_bytes(unit) * ranks_ + masters);
+    units_[index].gathered = pool_.take(elements * item_ + 2 * work_.packing_bytes(unit) * ranks_);
   }
 
   Sink sink() const {
     if (ranks_ == 1) return offloads_all_ ? Sink::none : Sink::accumulator;
-    return !work_.exchanges_gradients() && item_ < work_.state_bytes() ? Sink::staging : Sink::none;
+    const bool widens = !work_.exchanges_gradients() && item_ < work_.state_bytes() &&
+                        work_.wire_bytes(choice_) == work_.state_bytes();
+    return widens || choice_.defer ? Sink::staging : Sink::none;
   }
 
   void backward_of(const Block& block) {
@@ -121,8 +135,11 @@ class Walk {
 
   void add_gradients(const Block& block) {
     Held& held = units_[block.unit];
+    if (sink() == Sink::accumulator) allocate_accumulator(block.unit);
+    if (choice_.defer && reduces_) return;  // the pass before has made their buffers
     for (const Product* product : {&block.second, &block.first}) {
-      if (sink() == Sink::staging) held.staging.push_back(pool_.take(product->trained * kWide));
+      if (sink() == Sink::staging)
+        held.staging.push_back(pool_.take(product->trained * work_.state_bytes()));
       if (sink() != Sink::none) continue;
       held.gradients += product->trained * item_;
       now_.full_gradients += product->trained * item_;
@@ -148,6 +165,7 @@ class Walk {
     if (unit.trained_shard == 0) return;
     finish_reduction();
     reducing_ = &units_[index];
+    allocate_accumulator(index);
     const int64_t total = offloads_all_ ? unit.trained_shard * work_.state_bytes() : 0;
     reducing_->staging.push_back(pool_.take(staging_bytes(unit) + total));
     Memory moment = now_;
@@ -164,13 +182,16 @@ class Walk {
   int64_t staging_bytes(const UnitSize& unit) const {
     if (ranks_ == 1) return 0;
     const int64_t state = work_.state_bytes();
+    const int64_t wire = work_.wire_bytes(choice_);
     if (work_.exchanges_gradients()) {
       const int64_t wide_sum = state < kWide ? unit.slots * kWide : 0;
-      return (ranks_ - 1) * (unit.slots + unit.packed_slots) * item_ + wide_sum;
+      return (ranks_ - 1) * (unit.slots + unit.packed_slots) * wire + wide_sum;
     }
-    const bool lies_ready = item_ == state || sink() == Sink::staging;
+    const bool lies_ready = wire == (sink() == Sink::staging ? state : item_);
+    const bool sums_in_place =
+        wire == state && !offloads_all_ && (work_.passes(choice_) == 1 || choice_.defer);
     const int64_t copied = lies_ready ? unit.padded_trained_shard : unit.trained_shard;
-    return (unit.slots + copied * ranks_) * state;
+    return ((sums_in_place ? 0 : unit.slots) + (copied + unit.packed_slots) * ranks_) * wire;
   }
 
   void finish_reduction() {
@@ -185,6 +206,7 @@ class Walk {
   int64_t ranks_;
   int64_t item_;
   bool offloads_all_;
+  bool reduces_ = true;  ///< in this pass
   BufferPool pool_{at::kMeta};
   std::vector<Held> units_;
   Held* reducing_ = nullptr;
@@ -210,20 +232,22 @@ Memory memory_of(const Workload& work, const Choice& choice) {
   const Offload offload = work.offload(choice);
   if (offload == Offload::all) {
     memory.offloaded = state;
+    if (work.keeps_cast(choice)) memory.offloaded.weights += state.gradients / 2;
   } else {
-    memory.on_device = state;
+    memory.on_device.weights = state.weights;
+    memory.on_device.moments = state.moments;
     if (offload == Offload::optimizer)
       std::swap(memory.on_device.moments, memory.offloaded.moments);
   }
   if (offload != Offload::none) memory.buffers += kOffloadRingBytes;
+  if (choice.keeps_fp8_casts) memory.buffers += 2 * work.layer_weights();
   if (!work.on_cpu) memory.buffers += (work.options.fp8 ? 3 : 2) * kWorkspaceBytes;
 
   // A checkpoint has the trained weights, as large as their gradients. Replicas share the writing.
-  const auto saved = [&](const State& part) {
-    return (part.gradients + part.moments) / work.replicas;
-  };
-  memory.background_save = saved(state);
-  memory.blocking_save = work.on_cpu ? 0 : saved(memory.on_device);
+  memory.background_save = (state.gradients + state.moments) / work.replicas;
+  const int64_t on_device =
+      offload == Offload::all ? 0 : state.gradients + memory.on_device.moments;
+  memory.blocking_save = work.on_cpu ? 0 : on_device / work.replicas;
   return memory;
 }
 

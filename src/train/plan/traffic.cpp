@@ -35,30 +35,34 @@ Traffic traffic_of(const Workload& work, const Choice& choice) {
   int64_t gathered = 0;
   int64_t read_for_gathers = 0;
   int64_t trained = 0;
+  int64_t gaps = 0;
   for (size_t index = 0; index < work.units.size(); ++index) {
     const UnitSize& unit = work.units[index];
     const int64_t times = work.gathers_twice(index, choice) ? 2 * passes
                           : choice.reshard                  ? passes
                                                             : 1;
     gathered += times * (unit.shard() * work.compute_bytes() + work.packing_bytes(unit));
-    read_for_gathers += times * work.stored_bytes(unit);
+    read_for_gathers += times * unit.shard() * work.compute_bytes();
     trained += unit.trained_shard;
+    gaps += unit.packed_gaps;
   }
   const int64_t others = work.shard_ranks() - 1;
   const int64_t state = trained * work.state_bytes();
-  const int64_t on_wire = work.exchanges_gradients() ? trained * work.compute_bytes() : state;
+  const int64_t reductions = choice.defer ? 1 : passes;
   Traffic traffic{.gathers = others * gathered,
-                  .reductions = passes * others * on_wire,
+                  .reductions = reductions * others * (trained + gaps) * work.wire_bytes(choice),
                   .replicas = 2 * state * (work.replicas - 1) / work.replicas,
                   .context = context_bytes(work, choice)};
 
   const Offload offload = work.offload(choice);
   if (offload == Offload::optimizer) traffic.uploads = traffic.downloads = 2 * state;
   if (offload == Offload::all) {
-    // The accumulator goes both ways in each pass, but need not come up in the first. The update
-    // reads four tensors and writes three, less the part that the host's cores take.
-    traffic.uploads = read_for_gathers + (passes - 1 + 4) * state;
-    traffic.downloads = (passes + 3) * state;
+    // The accumulator goes both ways in each reduction, but need not come up in the first. The
+    // update reads four tensors and writes three and the cast, less the part that the host's cores
+    // take.
+    traffic.uploads = read_for_gathers + (reductions - 1 + 4) * state;
+    traffic.downloads =
+        (reductions + 3) * state + (work.keeps_cast(choice) ? trained * work.compute_bytes() : 0);
   }
   return traffic;
 }

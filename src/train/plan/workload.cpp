@@ -64,6 +64,7 @@ class Cutter {
     const int64_t slot = ceil_div(shard, kSlotAlignment) * kSlotAlignment;
     unit.slots += slot;
     if (packed) unit.packed_slots += slot;
+    if (packed) unit.packed_gaps += slot - shard;
     if (shard * ranks != full) unit.padded_trained_shard += shard;
   }
 
@@ -141,6 +142,27 @@ bool Workload::gathers_twice(size_t unit, const Choice& choice) const {
   if (size.path == "model.embed_tokens") return size.trained_shard > 0 && !size.is_last_called;
   // Inside a layer that is run again, forward has no backward to keep anything for.
   return (choice.recompute == Recompute::full && size.is_part_of_a_layer()) || !size.is_last_called;
+}
+
+bool Workload::keeps_cast(const Choice& choice) const {
+  return compute_bytes() < state_bytes() &&
+         (offload(choice) == Offload::all || (shard_ranks() == 1 && !choice.reshard));
+}
+
+int64_t Workload::layer_weights() const {
+  int64_t count = 0;
+  for (const Block& block : blocks) {
+    if (block.kind != Block::Kind::attention && block.kind != Block::Kind::mlp) continue;
+    for (const Product& product : {block.first, block.second})
+      count += product.inputs * product.outputs;
+  }
+  return count;
+}
+
+int64_t Workload::wire_bytes(const Choice& choice) const {
+  if (exchanges_gradients()) return choice.defer ? state_bytes() : compute_bytes();
+  return static_cast<int64_t>(
+      c10::elementSize(options.sharding.reduce_dtype.value_or(options.state_dtype)));
 }
 
 int64_t Workload::compute_bytes() const {

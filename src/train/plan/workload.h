@@ -16,6 +16,8 @@ struct Choice {
   Recompute recompute = Recompute::none;
   Offload offload = Offload::none;
   bool reshard = true;
+  bool defer = false;            ///< gradients are reduced after the last pass alone
+  bool keeps_fp8_casts = false;  ///< of the weights, through a step
 };
 
 /// All else that bears on memory and traffic.
@@ -29,6 +31,8 @@ struct Setup {
   int64_t context = 1;
   int64_t seq_len = 1;
   int64_t global_batch = 1;
+  int64_t ranks_on_host = 0;  ///< 0 if it is unknown, or differs
+  bool cuda_graphs = false;
 };
 
 /// Counts of elements. A shard's include its padding.
@@ -39,6 +43,7 @@ struct UnitSize {
   int64_t packed_shard = 0;  ///< of both kinds: what shares a message
   int64_t slots = 0;         ///< the flat gradient, with the gaps that align its parts
   int64_t packed_slots = 0;
+  int64_t packed_gaps = 0;
   int64_t padded_trained_shard = 0;  ///< of the weights whose rows the ranks don't divide
   bool is_last_called = false;       ///< so backward starts with it
 
@@ -89,6 +94,19 @@ struct Workload : Setup {
   Offload offload(const Choice& choice) const { return on_cpu ? Offload::none : choice.offload; }
   /// Whether the unit is freed after forward, and gathered again for backward.
   bool gathers_twice(size_t unit, const Choice& choice) const;
+
+  /// Whether the update writes the trained weights in bf16 too. On one rank that copy takes the
+  /// gathered weights' place; in host memory it halves the uploads.
+  bool keeps_cast(const Choice& choice) const;
+  /// Whether each step starts without gradients. A graph needs them to stay where they are, pinned
+  /// memory is slow to get, and on the CPU the heap would only be cut up.
+  bool frees_gradients(const Choice& choice) const {
+    return !on_cpu && !cuda_graphs && choice.offload != Offload::all;
+  }
+  /// Of the layers' matrices, which FP8 casts.
+  int64_t layer_weights() const;
+  /// Of a gradient's element as it is sent.
+  int64_t wire_bytes(const Choice& choice) const;
 
   int64_t compute_bytes() const;
   int64_t state_bytes() const;

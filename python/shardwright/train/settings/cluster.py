@@ -30,10 +30,20 @@ class ClusterSettings(Section):
     ] = 0
     timeout: Annotated[float, _flag("Seconds to wait for another rank.", min=1)] = 600.0
     device: Annotated[Device, _flag("auto is cuda if there is a GPU.")] = "auto"
-    replicas: Annotated[int, _flag("Copies of the sharded model.", min=1)] = 1
+    replicas: Annotated[
+        int | None,
+        _flag(
+            "Copies of the sharded model. Default: 1, or on several GPU hosts the fastest count.",
+            min=1,
+        ),
+    ] = None
     context_parallel: Annotated[int, _flag("Ranks that share a sequence.", min=1)] = 1
     reduce: Annotated[
         Literal["auto", "sum", "exchange"], _flag("auto is exchange on CPU, sum on CUDA.")
+    ] = "auto"
+    reduce_dtype: Annotated[
+        Literal["auto", "fp32", "bf16"],
+        _flag("What --reduce sum sends and adds; auto is --state-dtype."),
     ] = "auto"
     sharp: Annotated[
         Literal["off", "auto", "require"], _flag("Reduce in the switch; require stops without it.")
@@ -53,6 +63,11 @@ class ClusterSettings(Section):
         if not 1 <= fewest <= most:
             raise InputError(f"--nnodes is {self.nnodes}: give a number, or a range such as 2:4")
         return fewest, most
+
+    @property
+    def fixed_ranks(self) -> int:
+        """What the given dimensions of the mesh multiply to."""
+        return (self.replicas or 1) * self.context_parallel
 
     def check(self) -> None:
         super().check()

@@ -16,7 +16,8 @@ _BYTES_IN = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30,
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings(Section):
     dtype: Annotated[
-        Literal["auto", "fp32", "bf16", "fp8"], _flag("Of compute; auto is bf16 on CUDA.")
+        Literal["auto", "fp32", "bf16", "fp8"],
+        _flag("Of compute; auto is bf16 on a GPU that has it."),
     ] = "auto"
     state_dtype: Annotated[
         Literal["fp32", "bf16"], _flag("Of master weights, gradients and AdamW's moments.")
@@ -37,6 +38,10 @@ class MemorySettings(Section):
         bool | None,
         _flag("Free each unit after forward and gather it again for backward. Default: by memory."),
     ] = None
+    defer_reduction: Annotated[
+        bool | None,
+        _flag("Keep whole gradients, and reduce them once a step. Default: on GPUs, by memory."),
+    ] = None
     gpu_memory: Annotated[
         str | None, _flag("Of one GPU, such as 40GiB. Default: all that it has.", metavar="SIZE")
     ] = None
@@ -48,11 +53,15 @@ class MemorySettings(Section):
         _flag("Units: DecoderLayer (default), Attention, MLP, Embedding, Head."),
     ] = None
     attention: Annotated[
-        Literal["auto", "measure", "cudnn", "flash", "aten"],
+        Literal["auto", "measure", "cudnn", "flash", "flash3", "aten"],
         _flag("Its kernel. measure times those that fit each new shape, and keeps the fastest."),
     ] = "auto"
     cuda_graphs: Annotated[
-        bool, _flag("Replay steps of a repeated shape as one CUDA graph.", "--cuda-graphs")
+        bool, _flag("Replay the passes of a step as one CUDA graph.", "--cuda-graphs")
+    ] = False
+
+    tune: Annotated[
+        bool, _flag("Time the choices of kernels on this GPU, in the first steps.", "--tune")
     ] = False
 
     def stated_bytes(self, name: Literal["gpu_memory", "host_memory"]) -> int | None:
