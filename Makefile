@@ -16,10 +16,12 @@ TEST_PACKAGES := iproute2
 LINT_PACKAGES := clang-format clang-$(LLVM_VERSION) clang-tidy-$(LLVM_VERSION)
 REQUIREMENTS = import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
   print(*p["dependencies"], *p["optional-dependencies"]["dev"], sep="\n")
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+ON_STAND_IN := SHARDWRIGHT_TEST_DEVICE=cuda STAND_IN_BUILD=$(BUILD) scripts/stand-in
 NATIVE_FILES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: build demo recipe test lint format bench sanitize soak fuzz test-newest-torch \
-  check-install check-gpu carry
+.PHONY: build demo recipe test stand-in test-stand-in lint format bench sanitize soak fuzz \
+  test-newest-torch check-install check-gpu carry
 
 build: $(VENV)/.ready
 	scripts/install-system-packages $(BUILD_PACKAGES)
@@ -48,7 +50,19 @@ test: build
 	scripts/install-system-packages $(TEST_PACKAGES)
 	cmake --build $(BUILD) --parallel $(shell nproc)
 	ctest --test-dir $(BUILD) --output-on-failure --timeout 600
-	CXX=$(COMPILER) $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	CXX=$(COMPILER) STAND_IN_BUILD=$(BUILD) $(PYTEST)
+	if [ -d $(BUILD)/stand-in ]; then $(ON_STAND_IN) $(PYTEST) -m quick; fi
+
+stand-in: $(VENV)/.ready
+	$(MAKE) build CUDA=ON
+	cmake --build $(BUILD) --parallel $(shell nproc) --target stand_in
+
+test-stand-in: stand-in
+	cmake --build $(BUILD) --parallel $(shell nproc)
+	ctest --test-dir $(BUILD) --output-on-failure --timeout 600 --tests-regex on_stand_in
+	$(BIN)/python scripts/check_sass.py $(BUILD)/libshardwright.so
+	STAND_IN_BUILD=$(BUILD) $(PYTEST) tests/python/test_stand_in.py
+	$(ON_STAND_IN) $(PYTEST) -m gpu
 
 lint: build
 	scripts/install-system-packages $(LINT_PACKAGES)
@@ -98,11 +112,13 @@ check-install:
 	scripts/install-system-packages $(BUILD_PACKAGES) git
 	PYTHON=$(PYTHON) CXX=$(COMPILER) scripts/check-install
 
-check-gpu: build
-	PYTHON=$(BIN)/python scripts/check-gpu
+check-gpu: $(VENV)/.ready
+	$(BIN)/python scripts/check-gpu
 
 # What a GPU machine with no network may lack.
 carry: $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target .carried/site \
 	  --constraint $(CONSTRAINTS) peft pytest-timeout typer shellingham annotated-doc
-	cp /usr/include/xxhash.h .carried/
+	mkdir -p .carried/include
+	cp -r /usr/include/xxhash.h /usr/include/nlohmann .carried/include/
+	cp -r /usr/src/googletest .carried/

@@ -29,6 +29,8 @@ class Row:
     llmq_published: float | None = None
     """Tokens a second on one H100. Without it, the peer is FSDP2."""
     extrapolated: bool = False
+    also: tuple[Flags, ...] = ()
+    """Other flags of ours, each run beside the same peer."""
 
 
 def _in_llmq_conditions(size: str, dtype: str, published: float, **ours: Any) -> Row:
@@ -48,6 +50,7 @@ ROWS = {
         {"gpu_memory": "45GiB"},  # less its margin, three quarters of what the peer takes
         speed_goal=1.15,
         memory_goal=0.75,
+        also=({"recompute": "none"}, {"recompute": "none", "tune": True, "steps": 24}),
     ),
     "llama-8b": Row(
         "llama-3.1-8b",
@@ -79,7 +82,7 @@ def shrunken(row: Row) -> Row:
     shared = row.shared | {"seq_len": 32, "steps": 3}
     shared["global_batch"] = min(shared["global_batch"], 32)
     ours = {name: value for name, value in row.ours.items() if name != "cuda_graphs"}
-    return replace(row, model="tiny", shared=shared, ours=ours | {"micro_batch": 2})
+    return replace(row, model="tiny", shared=shared, ours=ours | {"micro_batch": 2}, also=())
 
 
 def extrapolate(flags: Flags) -> dict[str, Any]:
@@ -106,18 +109,15 @@ def verdict(goal: float, is_met: bool) -> str:
     return f"the goal of {goal} is {'met' if is_met else 'MISSED'}"
 
 
-def measure(name: str, row: Row, device: str) -> None:
-    with TemporaryDirectory() as folder:
-        flags = row.shared | {"model": write_config(row.model, Path(folder)), "device": device}
-        ours = (extrapolate if row.extrapolated else run_bench)(flags | row.ours | {"nproc": 1})
-        peer = None if row.llmq_published else fastest_peer(flags)
-
+def measure(name: str, row: Row, flags: Flags) -> None:
+    ours = (extrapolate if row.extrapolated else run_bench)(flags | row.ours | {"nproc": 1})
     tokens = flags["global_batch"] * flags["seq_len"] // flags.get("fake_ranks", 1)
     speed, memory = tokens / ours["step_s"], ours["peak_memory_bytes"]
     label = ", extrapolated from steps of 2 and 6 passes" if row.extrapolated else ""
     print(f"\n{name}: {row.model} {' '.join(spell(row.shared | row.ours))}")
     print(f"  ours   {speed:9,.0f} tokens/s in {memory / 2**30:.1f} GiB{label}")
     print(f"         with {' '.join(spell(ours['settings']))}")
+    peer = None if row.llmq_published else fastest_peer(flags)
     if peer:
         theirs = tokens / peer["step_s"]
         gibibytes, how = (
@@ -133,12 +133,20 @@ def measure(name: str, row: Row, device: str) -> None:
     if peer and row.memory_goal:
         share = memory / peer["peak_memory_bytes"]
         print(f"  memory {share:9.2f}; {verdict(row.memory_goal, share <= row.memory_goal)}")
+    for other in row.also:
+        result = run_bench(flags | other | {"nproc": 1})
+        speed, gibibytes = tokens / result["step_s"], result["peak_memory_bytes"] / 2**30
+        print(
+            f"  also   {speed:9,.0f} tokens/s in {gibibytes:.1f} GiB, {speed / theirs:.2f}x",
+            *spell(other),
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--warm-peer", action="store_true", help="only fill its compiler's cache")
     flags = parser.parse_args()
     if not flags.smoke and not torch.cuda.is_available():
         parser.error("there is no GPU: --smoke checks the commands on the CPU")
@@ -146,7 +154,13 @@ def main() -> None:
     print(f"{card}, torch {torch.__version__}")
     for name in flags.rows:
         row = shrunken(ROWS[name]) if flags.smoke else ROWS[name]
-        measure(name, row, "cpu" if flags.smoke else "cuda")
+        with TemporaryDirectory() as folder:
+            model = write_config(row.model, Path(folder))
+            shared = row.shared | {"model": model, "device": "cpu" if flags.smoke else "cuda"}
+            if flags.warm_peer:
+                run_peer(shared | {"steps": 3})
+            else:
+                measure(name, row, shared)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,8 @@ def run_plan(flags: dict[str, Any]) -> dict[str, Any]:
     """Takes bench's flags. A fake rank has this machine's memory to itself."""
     flags = {name: value for name, value in flags.items() if name != "fake_backend"}
     if "fake_ranks" in flags:
-        flags |= {"nproc": 1, "nnodes": flags.pop("fake_ranks")}
+        ranks = flags.pop("fake_ranks")
+        flags = {"replicas": 1} | flags | {"nproc": 1, "nnodes": ranks}
     return dict(json.loads(run([sys.executable, "-m", "shardwright", "plan", "--json"], flags)))
 
 

@@ -1,7 +1,7 @@
 """Compares `shardwright plan` with `shardwright bench`, and fails if memory is too far off.
 
 Rows with a fake group also compare the bytes sent. Bench's are a mean that includes the first step,
-which gathers one unit more.
+which gathers one unit more. On CUDA the rows of the GPU table come last.
 """
 
 import argparse
@@ -10,9 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import gpu_table
 from harness import run_bench, run_plan, spell, write_config
 
-TOLERANCE = {"cpu": 0.15, "cuda": 0.10}
+TOLERANCE = {"cpu": 0.15, "cuda": 0.05}
 _FINE_UNITS = "Attention,MLP,Embedding,Head"
 
 # The model, the sequences in a step, their length, and other flags.
@@ -45,6 +46,12 @@ ROWS: dict[str, list[tuple[str, int, int, dict[str, Any]]]] = {
         ("llama-3.1-8b", 8, 4096, {"fake_ranks": 8, "reshard_after_forward": True}),
         ("llama-3.1-8b", 16, 2048, {"fake_ranks": 16, "replicas": 2, "reduce": "exchange"}),
         ("llama-3.1-8b", 2, 16384, {"fake_ranks": 8, "context_parallel": 4}),
+        ("qwen2.5-1.5b", 32, 1024, {"fake_ranks": 8, "micro_batch": 1, "defer_reduction": True}),
+        *(
+            (row.model, flags.pop("global_batch"), flags.pop("seq_len"), flags)
+            for row in gpu_table.ROWS.values()
+            for flags in [row.shared | row.ours]
+        ),
     ],
 }
 
@@ -52,7 +59,13 @@ ROWS: dict[str, list[tuple[str, int, int, dict[str, Any]]]] = {
 def error_of(config: str, flags: dict[str, Any], description: str) -> float:
     with TemporaryDirectory() as folder:
         flags = {"model": write_config(config, Path(folder)), "nproc": 1} | flags
-        planned, measured = run_plan(flags), run_bench(flags)
+        planned = run_plan(flags)
+        if flags["device"] == "cuda":  # passes after the second take no more memory
+            settings = planned["settings"]
+            two_passes = 2 * settings["micro_batch"] * flags.get("fake_ranks", 1)
+            flags |= settings | {"global_batch": min(flags["global_batch"], two_passes)}
+            planned = run_plan(flags)
+        measured = run_bench(flags)
     ours, theirs = planned["peak_memory_bytes"], measured["peak_memory_bytes"]
     sent = measured.get("sent_bytes")
     traffic = f"{planned['sent_bytes'] / sent - 1:+9.1%}" if sent else " " * 9

@@ -1,9 +1,39 @@
 import os
+from pathlib import Path
 
 import pytest
 
 # With more threads than free cores, OpenMP's spinning makes tiny models many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+class Passes:
+    """Lets a run that was cut short go on: see scripts/check-gpu."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def pytest_collection_modifyitems(self, items):
+        passed = set(self._path.read_text().splitlines()) if self._path.exists() else set()
+        for item in items:
+            if item.nodeid in passed:
+                item.add_marker(pytest.mark.skip("it has passed before"))
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and report.passed:
+            with self._path.open("a") as file:
+                print(report.nodeid, file=file)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--passed", type=Path, help="skip the tests in this file, and add those that pass"
+    )
+
+
+def pytest_configure(config):
+    if path := config.getoption("passed"):
+        config.pluginmanager.register(Passes(path))
 
 
 @pytest.fixture(scope="session", autouse=True)

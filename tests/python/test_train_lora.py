@@ -15,6 +15,7 @@ from training import (
     load_model,
     metrics_of,
     packed_batches,
+    quick,
     random_rows,
     reference_run,
     save_model,
@@ -22,6 +23,8 @@ from training import (
     summed_loss,
     train,
 )
+
+pytestmark = pytest.mark.gpu
 
 ROWS = random_rows(20)
 
@@ -41,7 +44,7 @@ def peft_model(base, folder, **settings):
     ("layout", "packed"),
     [
         (dict(nproc=1), False),
-        (dict(nproc=2, recompute="full"), True),
+        quick(dict(nproc=2, recompute="full"), True),
         (dict(nproc=2, context_parallel=2), False),
         (dict(nproc=2, replicas=2), True),
         (dict(nproc=3, micro_batch=1), False),

@@ -1,14 +1,14 @@
 """Selective recompute, FP8 and the choice of attention, through the command."""
 
 import pytest
-import torch
 
 from training import (
     ADAMW,
-    DEVICE,
     assert_same_steps,
+    assert_steps_within_bf16,
     load_model,
     metrics_of,
+    needs_fp8,
     packed_batches,
     random_rows,
     reference_run,
@@ -16,14 +16,11 @@ from training import (
     train,
 )
 
+pytestmark = pytest.mark.gpu
+
 ROWS = random_rows(20)
 PACKED = dict(seq_len=24, no_shuffle=True, steps=3, global_batch=5)
 FP8_WIDTHS = dict(hidden_size=32, intermediate_size=48, head_dim=8)
-
-needs_fp8 = pytest.mark.skipif(
-    DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9),
-    reason="this GPU has no FP8 products",
-)
 
 
 def reference_steps(model):
@@ -45,6 +42,7 @@ def test_selective_recompute_equals_transformers(job, tmp_path, family, layout):
 
 
 @needs_fp8
+@pytest.mark.quick
 def test_fp8_follows_transformers_and_hardly_depends_on_the_layout(job, tmp_path):
     job |= PACKED | dict(model=save_model(tmp_path / "wide", "llama", **FP8_WIDTHS))
     runs = []
@@ -59,10 +57,7 @@ def test_fp8_follows_transformers_and_hardly_depends_on_the_layout(job, tmp_path
         train(**job, **ADAMW, **layout)
         runs.append(metrics_of(job["out"]))
 
-    expected = reference_steps(load_model(job["model"]))
-    for ours, theirs in zip(runs[0], expected, strict=True):
-        assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
-        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.03)
+    assert_steps_within_bf16(runs[0], reference_steps(load_model(job["model"])))
 
     whole, split, bf16 = (run[0]["loss"] for run in runs)
     assert abs(split - whole) < abs(bf16 - whole)

@@ -13,6 +13,7 @@ from training import (
     load_model,
     metrics_of,
     packed_batches,
+    quick,
     random_rows,
     reference_run,
     save_model,
@@ -21,11 +22,13 @@ from training import (
     write_rows,
 )
 
+pytestmark = pytest.mark.gpu
+
 IN_ORDER = dict(no_pack=True, no_shuffle=True)
 ROWS = random_rows(20)
 
 
-@pytest.mark.parametrize("nproc", [1, 2, 3, 4])
+@pytest.mark.parametrize("nproc", [1, quick(2), 3, 4])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_on_each_number_of_ranks(job, tmp_path, family, nproc):
     job["model"] = save_model(
@@ -44,11 +47,12 @@ def test_each_family_on_each_number_of_ranks(job, tmp_path, family, nproc):
     "layout",
     [
         dict(nproc=1, recompute="full", micro_batch=1),
-        dict(nproc=2, replicas=2, micro_batch=1),
-        dict(nproc=2, context_parallel=2),
+        quick(dict(nproc=2, replicas=2, micro_batch=1)),
+        quick(dict(nproc=2, context_parallel=2)),
         dict(nproc=3, context_parallel=3, recompute="full"),
         dict(nproc=3, replicas=3),
         dict(nproc=3, reduce="sum", reshard_after_forward="false", micro_batch=1),
+        quick(dict(nproc=2, defer_reduction=True, micro_batch=1)),
         dict(nproc=2, sub_modules_to_wrap="Attention,MLP,Embedding,Head", recompute="full"),
         dict(nproc=4, replicas=2, micro_batch=1),
         dict(nproc=4, replicas=4),

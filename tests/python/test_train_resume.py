@@ -15,6 +15,7 @@ from shardwright.importing import import_checkpoint
 from shardwright.tools.export import export
 from training import (
     DEVICE,
+    ON_STAND_IN,
     ROOT,
     assert_same_logits,
     assert_same_steps,
@@ -28,6 +29,8 @@ from training import (
     train,
     write_rows,
 )
+
+pytestmark = pytest.mark.gpu
 
 TWO_EPOCHS = dict(no_pack=True, global_batch=7, epochs=2, warmup_steps=2, lr=3e-3, weight_decay=0.1)
 ENDLESS = dict(steps=10**6, nproc=2, device=DEVICE, dtype="fp32")
@@ -211,6 +214,7 @@ def test_one_job_at_a_time_and_a_killed_one_leaves_no_lock(job):
     assert [step["step"] for step in metrics_of(job["out"])] == list(range(1, last + 2))
 
 
+@pytest.mark.skipif(ON_STAND_IN, reason="the limit would hit its messages, which are files")
 @pytest.mark.parametrize("which", ["in the background", "the last"])
 def test_a_save_that_fails_never_exits_0_and_spares_the_one_before(job, which):
     job |= ENDLESS | {"keep": 1, "save_every": "3s" if which == "in the background" else 0}

@@ -6,16 +6,20 @@ from safetensors.torch import load_file
 
 from training import (
     ADAMW,
+    DEVICE,
     assert_same_steps,
     batches_of,
     load_model,
     metrics_of,
+    quick,
     random_rows,
     reference_run,
     save_model,
     train,
     write_rows,
 )
+
+pytestmark = pytest.mark.gpu
 
 IN_ORDER = dict(no_pack=True, no_shuffle=True)
 
@@ -24,7 +28,9 @@ def final_weights(out):
     return load_file(out / "final" / "model.safetensors")
 
 
-@pytest.mark.parametrize(("offload", "nproc"), [("optimizer", 1), ("all", 1), ("all", 3)])
+@pytest.mark.parametrize(
+    ("offload", "nproc"), [("optimizer", 1), ("all", 1), quick("all", 2), ("all", 3)]
+)
 def test_offload_changes_no_result(job, offload, nproc):
     flags = job | ADAMW | IN_ORDER | dict(steps=4, global_batch=7, micro_batch=2)
     train(**flags, nproc=nproc, offload=offload)
@@ -71,13 +77,14 @@ def test_a_run_goes_on_in_the_other_state_dtype(job):
     assert losses == pytest.approx([step["loss"] for step in expected], rel=2**-8)
 
 
-@pytest.mark.parametrize("nproc", [1, 2])
+@pytest.mark.parametrize("nproc", [1, quick(2)])
 def test_replayed_steps_see_new_tokens_and_new_shapes(job, nproc):
     rows = [{"input_ids": [(7 * row + i * i) % 61 for i in range(9)]} for row in range(40)]
     rows[17]["input_ids"].pop()  # on one rank only, in step 5
     write_rows(job["data"], rows)
     flags = job | ADAMW | IN_ORDER | dict(steps=10, global_batch=4, micro_batch=1)
     printed = train(**flags, nproc=nproc, cuda_graphs=True)
-    assert "are replayed" in printed
+    assert ("are replayed" if DEVICE == "cuda" else "has no effect on the CPU") in printed
+    assert "only steps whose rows repeat their lengths, and these do not" in printed
     expected = reference_run(load_model(job["model"]), batches_of(rows, 4, 10), **ADAMW)
     assert_same_steps(metrics_of(job["out"]), expected)

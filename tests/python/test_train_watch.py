@@ -6,7 +6,18 @@ import re
 import pytest
 
 from background import Training, only_error
-from training import DEVICE, edit_json, metrics_of, random_rows, shardwright, train, write_rows
+from training import (
+    DEVICE,
+    ON_STAND_IN,
+    edit_json,
+    metrics_of,
+    random_rows,
+    shardwright,
+    train,
+    write_rows,
+)
+
+pytestmark = pytest.mark.gpu
 
 
 def slices_of(trace, rank, category):
@@ -60,6 +71,7 @@ def test_required_sharp_stops_the_job_and_names_what_conflicts(job):
     assert "--sharp require conflicts with --reduce exchange" in error
 
 
+@pytest.mark.skipif(ON_STAND_IN, reason="it would take many minutes to move these gigabytes")
 def test_doctor_measures_each_group_of_the_mesh():
     printed = shardwright("doctor", nproc=4, replicas=2, context_parallel=2, sharp="auto")
     assert printed.count("SHARP: not in use") == 1

@@ -19,8 +19,13 @@ import transformers
 from shardwright import cli
 
 DEVICE = os.environ.get("SHARDWRIGHT_TEST_DEVICE", "cpu")
+ON_STAND_IN = "STAND_IN_FOLDER" in os.environ
 ROOT = Path(__file__).parents[2]
 VOCABULARY = 61
+needs_fp8 = pytest.mark.skipif(
+    DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9),
+    reason="this GPU has no FP8 products",
+)
 
 # Sizes whose rows divide by few rank counts.
 SMALL = dict(
@@ -56,7 +61,21 @@ FAMILIES = {
     ),
     "qwen3": ("qwen3", dict(head_dim=6, num_attention_heads=4, num_key_value_heads=2)),
 }
+# Widths that all of a GPU's fused kernels accept.
+WIDE = dict(
+    hidden_size=64,
+    intermediate_size=128,
+    head_dim=32,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    vocab_size=64,
+    max_position_embeddings=256,
+)
 ADAMW = dict(lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1, clip=0.7, warmup_steps=1)
+
+
+def quick(*values):
+    return pytest.param(*values, marks=pytest.mark.quick)
 
 
 def save_model(folder, family="smollm2", dtype=torch.float32, max_shard_size="1GB", **changes):
@@ -220,6 +239,13 @@ def assert_same_steps(actual, expected, tolerance=1e-4):
             assert ours[key] == pytest.approx(theirs[key], rel=tolerance), (key, ours["step"])
         for key in ("total_tokens", "correct_tokens"):
             assert ours[key] == theirs[key], (key, ours["step"])
+
+
+def assert_steps_within_bf16(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours["total_tokens"] == theirs["total_tokens"]
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01), ours["step"]
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.03), ours["step"]
 
 
 def assert_same_logits(actual, expected):

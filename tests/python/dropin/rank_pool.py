@@ -19,6 +19,8 @@ if not hasattr(torch.jit, "script"):
     torch.jit.script = lambda function: function
 
 DEVICE = os.environ.get("SHARDWRIGHT_TEST_DEVICE", "cpu")
+ON_STAND_IN = "STAND_IN_FOLDER" in os.environ
+QUICK_FILES = ("gradients", "interface", "optim", "state")
 DEADLINE_S = 300
 # Imported once, in the process that CPU ranks are forked from.
 PRELOADED = [
@@ -49,7 +51,9 @@ def on_ranks(*counts, spoils=False):
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
             for name in ("pools", "ranks", *inspect.signature(body).parameters)
         )
-        return pytest.mark.parametrize("ranks", counts)(test)
+        is_quick = body.__module__.removeprefix("test_dropin_") in QUICK_FILES
+        cases = [pytest.param(n, marks=[pytest.mark.quick] * (is_quick and n == 2)) for n in counts]
+        return pytest.mark.gpu(pytest.mark.parametrize("ranks", cases)(test))
 
     return decorate
 

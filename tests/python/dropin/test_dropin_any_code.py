@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from rank_pool import DEVICE, on_ranks
+from rank_pool import DEVICE, ON_STAND_IN, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
@@ -250,6 +250,7 @@ def test_a_container_that_a_block_writes_to_keeps_its_identity():
     assert notes == {"dtype": torch.bfloat16}
 
 
+@pytest.mark.skipif(ON_STAND_IN, reason="the stand-in has none of cuDNN's recurrent layers")
 @on_ranks(2)
 def test_torch_layers_with_state_of_their_own():
     class Zoo(nn.Module):

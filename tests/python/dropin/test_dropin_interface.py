@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp as torch_fsdp
-from rank_pool import DEVICE, on_ranks
+from rank_pool import DEVICE, ON_STAND_IN, on_ranks
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -233,7 +233,8 @@ def test_torch_compile(how):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     torch.compiler.reset()
-    backend = CompileCounterWithBackend("aot_eager" if DEVICE == "cpu" else "inductor")
+    runs_triton = DEVICE == "cuda" and not ON_STAND_IN
+    backend = CompileCounterWithBackend("inductor" if runs_triton else "aot_eager")
 
     def apply(model):
         for index, block in enumerate(model.blocks):

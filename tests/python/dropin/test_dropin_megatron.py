@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import types
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -13,6 +14,8 @@ from twin import assert_close
 
 import shardwright
 from shardwright.errors import InputError
+
+pytestmark = pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
 
 HOME = "megatron.core.distributed.torch_fully_sharded_data_parallel"
 
