@@ -84,7 +84,9 @@ class Walk {
                             work_.units[stage->index].path.ends_with(".mlp");
         gather_ahead(stage, work_.forward.rend(), reruns ? 2 : 1);
       } else {
-        if (choice_.reshard) pool_.give_back(units_[stage->index].gathered);
+        // A step's last backward reshards in any case.
+        if (choice_.reshard || work_.passes(choice_) == 1)
+          pool_.give_back(units_[stage->index].gathered);
         if (reduces_) reduce(stage->index);
       }
     }
