@@ -53,7 +53,10 @@ int launch(int ranks, char** argv) {
   for (int rank = 0; rank < ranks; ++rank) start_rank(rank, argv);
 
   bool passed = true;
-  for (int status = 0; ::wait(&status) > 0;) passed = passed && status == 0;
+  for (int status = 0; ::wait(&status) > 0;) {
+    if (WIFSIGNALED(status)) return 1;  // which kills the others, who would wait for it
+    passed = passed && status == 0;
+  }
   return passed ? 0 : 1;
 }
 
