@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gpu_table import ROWS, Flags
-from harness import spell, write_config
+from harness import AMPLE_HOST, spell, write_config
 
 STAND_IN = Path(__file__).parents[1] / "scripts" / "stand-in"
 # By then a step has learnt the order of units, and is a CUDA graph if it is to be one.
@@ -23,7 +23,7 @@ Counts = dict[str, Counter[str]]
 
 def count_run(flags: Flags, folder: Path) -> Counts:
     command = [STAND_IN, "--no-values", "--count", folder / "counts.json"]
-    command += [sys.executable, "-m", "shardwright", "bench", *spell(flags)]
+    command += [sys.executable, "-m", "shardwright", "bench", *spell(AMPLE_HOST | flags)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         sys.exit(result.stdout + result.stderr)

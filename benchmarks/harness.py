@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# For the stand-in without values, which touches none of it.
+AMPLE_HOST = {"host_memory": "1024GiB"}
+
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 32768}
 _QWEN = _LLAMA | {"model_type": "qwen2"}
 _UNTIED = {"tie_word_embeddings": False}
@@ -64,8 +67,14 @@ def run(command: list[str], flags: dict[str, Any]) -> str:
     return result.stdout.splitlines()[-1]
 
 
+def run_ours(words: list[str], flags: dict[str, Any]) -> dict[str, Any]:
+    if os.environ.get("STAND_IN_NO_VALUES"):
+        flags = AMPLE_HOST | flags
+    return dict(json.loads(run([sys.executable, "-m", "shardwright", *words], flags)))
+
+
 def run_bench(flags: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(run([sys.executable, "-m", "shardwright", "bench"], flags)))
+    return run_ours(["bench"], flags)
 
 
 def run_plan(flags: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +83,7 @@ def run_plan(flags: dict[str, Any]) -> dict[str, Any]:
     if "fake_ranks" in flags:
         ranks = flags.pop("fake_ranks")
         flags = {"replicas": 1} | flags | {"nproc": 1, "nnodes": ranks}
-    return dict(json.loads(run([sys.executable, "-m", "shardwright", "plan", "--json"], flags)))
+    return run_ours(["plan", "--json"], flags)
 
 
 def run_peer(flags: dict[str, Any]) -> dict[str, Any]:
