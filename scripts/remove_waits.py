@@ -18,7 +18,6 @@ ROOT = Path(__file__).resolve().parents[1]
 # For an event or a stream, for the host, and for the messages of a device's group.
 WAIT = re.compile(
     r"""(?:\w[\w:\[\]]*(?:\([\w()]*\))?\.)+ (?:wait\([^);\n][^;\n]*\)|synchronize\(\)) ;
-    | (?:\w+::)+ device_synchronize\(\) ;
     | \b(?:replicas_|pending_)\.wait\(\) ;
     | \b\w[^;\n]*\.all_(?:reduce|gather)\([^;\n]*\)\.wait\(\) ;""",
     re.VERBOSE,
@@ -38,12 +37,11 @@ def python(file: str, words: str = "") -> tuple[str, ...]:
 # The tests to try, by the start of a wait's path. Waits elsewhere only start a clock.
 TESTS = {
     "src/shard/": [native("shard|module")],
-    "src/optim/": [native("adamw_update|shard"), python("test_train_gpu.py", "snapshot")],
+    "src/optim/": [native("adamw_update|shard")],
     "src/ops/": [native("context")],
-    "src/checkpoint/": [python("test_train_gpu.py", "snapshot")],
-    "src/base/device_graph": [python("test_train_gpu.py", "graphs")],
+    "src/checkpoint/": [native("snapshot"), python("test_train_gpu.py", "snapshot and none")],
     "src/train/step_graph": [python("test_train_gpu.py", "graphs")],
-    "src/train/step.cpp": [python("test_train_gpu.py", "any_layout")],
+    "src/train/step.cpp": [python("test_train_gpu.py", "any_layout and replicas")],
 }
 
 
@@ -71,7 +69,9 @@ def with_switches(path: str, source: str, waits: list[Wait]) -> str:
 
 def build() -> None:
     for command in (["make", "stand-in"], ["cmake", "--build", "build", f"-j{os.cpu_count()}"]):
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode != 0:
+            sys.exit(result.stdout + result.stderr)
 
 
 @contextmanager

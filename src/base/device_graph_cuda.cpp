@@ -16,7 +16,6 @@ std::atomic<bool> recording{false};
 std::function<void()> record_graph(c10::Device device, std::function<void()> work) {
   if (!device.is_cuda()) return work;
   // A graph has a memory pool of its own, which needs the room that earlier steps left cached.
-  c10::cuda::device_synchronize();
   c10::cuda::CUDACachingAllocator::emptyCache();
   const auto graph = std::make_shared<at::cuda::CUDAGraph>();
   recording = true;

@@ -15,8 +15,7 @@ inline Write write_mode(bool overwrite) {
 struct Product {
   at::Tensor left;
   at::Tensor right;
-  at::Tensor
-      bias;  ///< [columns], or undefined. With one, the product replaces a total of its dtype
+  at::Tensor bias;  ///< [columns], if defined. The product then replaces a total of its dtype
   double scale = 1;
   bool tuned = false;  ///< a GPU's algorithm is chosen by timing, as tuner.h describes
 };

@@ -76,9 +76,8 @@ void GradientBucket::allocate_accumulator() {
 
 void GradientBucket::release_accumulator() {
   finish_reduction();
-  replicas_.wait();
   close_round();
-  accumulator_.reset();
+  accumulator_.reset();  // a sum over replicas that a failed backward left running holds it
   releases_accumulator_ = true;
   for (ShardedParameter* parameter : parameters_) {
     parameter->gradient_.reset();

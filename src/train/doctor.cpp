@@ -112,7 +112,7 @@ class GroupExam {
 }  // namespace
 
 json describe_machine() {
-  const int gpus = at::detail::getCUDAHooks().deviceCount();
+  const c10::DeviceIndex gpus = at::detail::getCUDAHooks().deviceCount();
   const Gpu first = gpus > 0 ? describe_gpu(0) : Gpu();
   return {{"gpus", gpus},
           {"gpu_name", first.str()},

@@ -95,8 +95,7 @@ void StepGraph::run(const Share& share, const at::Tensor& totals) {
 }
 
 void StepGraph::forget() {
-  if (graph_) stream_.record().synchronize();  // its last replay may still be running
-  graph_ = nullptr;
+  graph_ = nullptr;  // CUDA lets a running replay finish, and freeing its memory waits for that
 }
 
 void StepGraph::replay(const Passes& passes, const at::Tensor& totals) {

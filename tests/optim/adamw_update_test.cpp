@@ -214,6 +214,26 @@ TEST_P(AdamWUpdate, StreamingFromTheHostChangesNoBit) {
   }
 }
 
+// The host waits for nothing here, and a step is one chunk, so no slot's reuse orders the streams.
+TEST_P(AdamWUpdate, StreamingFollowsEarlierWorkOnTheRingsMemoryAndOnTheMoments) {
+  const Slices slices = make_slices({100});
+  Slices offloaded = clones_of(slices);
+  for (at::Tensor* moment : {&offloaded[0].exp_avg, &offloaded[0].exp_avg_sq}) {
+    if (!moment->is_cpu()) *moment = moment->cpu().pin_memory();
+  }
+  const StreamedUpdate::Norm unit_norm{norm(1), {}, 1};
+  constexpr int64_t kSlotBytes = 4 << 20;
+  at::ones({kSlotBytes}, at::device(device()).dtype(at::kByte));  // the first slot gets its block
+  StreamedUpdate streamed(device(), kSlotBytes);
+  for (int step = 0; step < 2; ++step) {
+    streamed.begin_step();
+    streamed.update_with_moments_on_host(offloaded, unit_norm);
+    adamw_update(slices, unit_norm.on_device, 1);
+  }
+  streamed.wait();
+  expect_close(offloaded, slices, 0);
+}
+
 TEST_P(AdamWUpdate, SumOfSquaresIsExactToFp64AndRepeatsItsBits) {
   std::vector<at::Tensor> tensors = {random({70001}), random({0}), random({9}).to(at::kDouble),
                                      random({9}).to(at::kHalf)};

@@ -64,6 +64,7 @@ def test_the_fused_path_on_two_ranks_trains_and_resumes(job, tmp_path, family):
         dict(nproc=1, recompute="selective", reshard_after_forward=True),
         quick(dict(nproc=2, context_parallel=2)),
         dict(nproc=4, context_parallel=4, recompute="full"),
+        dict(nproc=4, replicas=2),
         dict(nproc=2, replicas=2, micro_batch=1, offload="all"),
         dict(nproc=2, micro_batch=1, defer_reduction="false", reduce_dtype="bf16"),
         quick(dict(nproc=2, micro_batch=1, defer_reduction=True, reduce_dtype="bf16")),

@@ -291,14 +291,45 @@ TEST(Engine, ReadingAShardedParameterThrowsAndTrainingCanGoOn) {
 }
 
 TEST(Engine, TrainingCanGoOnAfterABackwardThatThrew) {
+  const DeviceMesh replicated(world(), {{kReplicaDim, world().size}, {kShardDim}});
+  for (const DeviceMesh& mesh : {flat_mesh(), replicated}) {
+    for (const bool releases : {false, true}) {
+      Twin twin(mesh);
+      add_layers(twin, {"a", "b", "c"});
+      const Model model = twin.sharded_model();
+      // By then the sum of c's gradient over replicas has started.
+      const at::Tensor x = layer(model, "a", input_of(model));
+      x.register_hook([](const at::Tensor& /*gradient*/) { throw Error("out of memory"); });
+      const at::Tensor loss = layer(model, "c", layer(model, "b", x)).sum();
+      const at::Tensor input = input_of(model);
+      EXPECT_EQ(error_of<Error>([&] { loss.backward(); }), "out of memory");
+      twin.engine.zero_grad();
+      if (releases) {
+        for (Unit* unit : twin.engine.units()) unit->release_gradients();
+      }
+      layer(model, "c", input).sum().backward();
+      twin.engine.zero_grad();
+      twin.expect_same_training(chain_of({"a", "b", "c"}));
+    }
+  }
+}
+
+TEST(Engine, AnOffloadedGradientMayStartInALaterBackward) {
   Twin twin;
-  add_layers(twin, {"a", "b"});
-  const Model model = twin.sharded_model();
-  const at::Tensor x = layer(model, "a", input_of(model));
-  x.register_hook([](const at::Tensor& /*gradient*/) { throw Error("out of memory"); });
-  EXPECT_EQ(error_of<Error>([&] { layer(model, "b", x).sum().backward(); }), "out of memory");
-  twin.engine.zero_grad();
-  twin.expect_same_training(chain_of({"a", "b"}));
+  // Whole pages of pinned memory, which the stand-in guards.
+  twin.add("unit", {{"a", {4096, 5}}, {"b", {4096, 5}}}, {.offload = true});
+  const at::Tensor x = random({5}, 1);
+  const auto loss_of = [&](const Model& model, const std::string& name) {
+    return model.call("unit", [&] { return model.weight(name).mv(x).sum(); });
+  };
+  twin.engine.set_backward_settings({.wait_for_offload = false});
+  loss_of(twin.sharded_model(), "a").backward();
+  twin.engine.set_backward_settings({});
+  loss_of(twin.sharded_model(), "b").backward();
+  for (const std::string name : {"a", "b"}) {
+    const at::Tensor expected = twin.own_rows(name, x.expand({4096, 5}));
+    EXPECT_TRUE(close(twin.sharded.at(name)->gradient(), expected, 1e-6)) << name;
+  }
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ function(stand_in_test name)
   set_tests_properties(${name}_on_stand_in PROPERTIES ENVIRONMENT "STAND_IN_BUILD=${PROJECT_BINARY_DIR}")
 endfunction()
 
-foreach(name adamw_update kernels ops)
+foreach(name adamw_update kernels ops snapshot)
   stand_in_test(${name} $<TARGET_FILE:${name}_test> --gtest_filter=*/cuda_*)
 endforeach()
 foreach(name comm context decoder module shard)

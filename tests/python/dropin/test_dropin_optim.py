@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from rank_pool import DEVICE, on_ranks
 from torch import nn
-from twin import Stack, Twin, assert_close, plain_loss, shard_blocks
+from twin import Stack, Twin, assert_close, batch, plain_loss, shard_blocks
 
 import shardwright
 from shardwright.errors import InputError, UnsupportedError
@@ -34,6 +34,20 @@ def test_adamw_with_groups_a_schedule_and_clipping_matches_pytorchs():
             optimizer.zero_grad()
             schedule.step()
     twin.assert_same_weights()
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@on_ranks(2)
+def test_the_next_forward_waits_for_an_update_on_another_stream():
+    twin = Twin(Stack())
+    twin.backward()
+    x, side = batch(0), torch.cuda.Stream()
+    torch.optim.SGD(twin.copy.parameters(), lr=0.1).step()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.optim.SGD(twin.model.parameters(), lr=0.1).step()
+    twin.model.set_post_optim_event(side.record_event())
+    assert_close(twin.model(x), twin.copy(x))
 
 
 def test_adamw_takes_plain_parameters_and_a_closure():

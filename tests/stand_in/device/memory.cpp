@@ -75,8 +75,10 @@ Access stand_in::pinned_pages_of(Access access) {
   if (!block) return {};
   const uintptr_t first = round_up(uintptr_t(access.address), kHostPageBytes);
   uintptr_t end = uintptr_t(access.address) + access.bytes;
-  end = block->padded && end == block->end ? round_up(end, kHostPageBytes)
-                                           : end - end % kHostPageBytes;
+  // torch rounds a size up to a power of two, so this is all of a small block's tensor.
+  const bool is_whole = first == uintptr_t(access.address) && 2 * access.bytes > block->end - first;
+  const bool reaches_end = end == block->end || (is_whole && block->end - first <= kHostPageBytes);
+  end = block->padded && reaches_end ? round_up(end, kHostPageBytes) : end - end % kHostPageBytes;
   return {reinterpret_cast<void*>(first), std::max(first, end) - first, access.writes};
 }
 
