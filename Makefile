@@ -112,7 +112,7 @@ check-install:
 	scripts/install-system-packages $(BUILD_PACKAGES) git
 	PYTHON=$(PYTHON) CXX=$(COMPILER) scripts/check-install
 
-check-gpu: $(VENV)/.ready
+check-gpu: build
 	$(BIN)/python scripts/check-gpu
 
 # What a GPU machine with no network may lack.

@@ -97,11 +97,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SIZES, default="cpu")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--smoke", action="store_true", help="a few steps of the small model")
     arguments = parser.parse_args()
+    size = SIZES["cpu"]._replace(steps=4) if arguments.smoke else SIZES[arguments.device]
 
     with TemporaryDirectory() as name:
         folder = Path(name)
-        flags = write_job(folder, SIZES[arguments.device]) | vars(arguments)
+        flags = write_job(folder, size) | {"device": arguments.device, "seed": arguments.seed}
         bf16, fp8 = (train(flags | {"dtype": d, "out": folder / d}) for d in ("bf16", "fp8"))
 
     print(f"{'':16}{'bf16':>8}{'FP8':>8}{'difference':>12}")

@@ -38,7 +38,7 @@ class KernelTable {
     const at::Tensor square = at::randn({side, side}, options);
     const at::Tensor total = at::empty_like(square);
     operations_per_second_ = rate(2 * side * side * side, [&] {
-      ops::write_product(total, ops::Write::kReplace, square, square.t());
+      ops::write_product(total, ops::Write::kReplace, {square, square.t()});
     });
     if (!multiplies_in_fp8()) return;
     const ops::Fp8Matrix fp8 = as_fp8(square, at::kFloat8_e4m3fn);

@@ -24,8 +24,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--row", choices=["smollm2", "small", "qwen-gpu"], default="small")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the row's")
     arguments = parser.parse_args()
     config, flags = ROWS[arguments.row]
+    flags |= {"device": arguments.device, "nproc": 1} if arguments.device else {}
 
     torch.manual_seed(0)
     with TemporaryDirectory() as name:
