@@ -49,10 +49,13 @@ using WordOf =
     std::conditional_t<alignof(P) == 16, uint4, std::conditional_t<alignof(P) == 8, uint2, P>>;
 
 template <typename P>
+constexpr size_t kWordsIn = sizeof(P) / sizeof(WordOf<P>);  // NOLINT(bugprone-sizeof-expression)
+
+template <typename P>
 __device__ P load_pack(const P* address) {
   P pack;
 #pragma unroll
-  for (size_t i = 0; i < sizeof(P) / sizeof(WordOf<P>); ++i) {
+  for (size_t i = 0; i < kWordsIn<P>; ++i) {
     const WordOf<P> word = reinterpret_cast<const WordOf<P>*>(address)[i];
     memcpy(reinterpret_cast<char*>(&pack) + i * sizeof(word), &word, sizeof(word));
   }
@@ -66,7 +69,7 @@ __device__ void store_pack(P* address, const P& pack) {
     *address = pack;
   } else {
 #pragma unroll
-    for (size_t i = 0; i < sizeof(P) / sizeof(WordOf<P>); ++i) {
+    for (size_t i = 0; i < kWordsIn<P>; ++i) {
       WordOf<P> word;
       memcpy(&word, reinterpret_cast<const char*>(&pack) + i * sizeof(word), sizeof(word));
       __stwb(reinterpret_cast<WordOf<P>*>(address) + i, word);

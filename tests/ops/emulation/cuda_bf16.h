@@ -4,7 +4,7 @@
 
 // Both round to nearest, ties to even. A type of its own, so that kernels get the names that nvcc
 // gives them.
-struct __nv_bfloat16
-    : c10::BFloat16 {  // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+struct __nv_bfloat16 : c10::BFloat16 {
   using BFloat16::BFloat16;
 };

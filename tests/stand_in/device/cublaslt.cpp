@@ -26,7 +26,8 @@ T read(const char* getter_name, void* descriptor, int attribute) {
       reinterpret_cast<int (*)(void*, int, void*, size_t, size_t*)>(dlsym(library, getter_name));
   T value{};
   size_t written;
-  if (getter(descriptor, attribute, &value, sizeof(value), &written) != CUBLAS_STATUS_SUCCESS) {
+  if (getter(descriptor, attribute, static_cast<void*>(&value), sizeof(value), &written) !=
+      CUBLAS_STATUS_SUCCESS) {
     throw std::runtime_error("cuBLASLt hides attribute " + std::to_string(attribute));
   }
   return value;

@@ -43,8 +43,9 @@ void* map_host_memory(size_t bytes) {
   static const int pages = memfd_create("stand-in", MFD_CLOEXEC);
   if (ftruncate(pages, kStretchBytes) != 0) return block;
   for (size_t at = 0; at + kStretchBytes <= bytes; at += kStretchBytes) {
-    mmap(static_cast<char*>(block) + at, kStretchBytes, kOpen,
-         MAP_SHARED | MAP_FIXED | MAP_POPULATE, pages, 0);
+    if (mmap(static_cast<char*>(block) + at, kStretchBytes, kOpen,
+             MAP_SHARED | MAP_FIXED | MAP_POPULATE, pages, 0) == MAP_FAILED)
+      return nullptr;
   }
   return block;
 }
