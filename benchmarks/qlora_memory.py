@@ -14,11 +14,13 @@ from harness import run_bench, run_plan, spell, write_config
 QLORA = {"device": "cuda", "quantize": "nf4", "lora_rank": 16}
 _ONE = {"nproc": 1, "global_batch": 1, "seq_len": 2048}
 _TWO = {"nproc": 2, "global_batch": 2, "seq_len": 2048}
+# As units of their own, the two tables take turns in one gather buffer.
+_RESIDENT = {"offload": "optimizer", "sub_modules_to_wrap": "DecoderLayer,Embedding,Head"}
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "8b": ("llama-3.1-8b", _ONE | {"gpu_memory": "8GiB"}),
     "8b-resident": ("llama-3.1-8b", _ONE | {"gpu_memory": "8GiB", "offload": "none"}),
     "70b": ("llama-3.1-70b", _TWO | {"gpu_memory": "24GiB"}),
-    "70b-resident": ("llama-3.1-70b", _TWO | {"gpu_memory": "32GiB", "offload": "none"}),
+    "70b-resident": ("llama-3.1-70b", _TWO | {"gpu_memory": "24GiB"} | _RESIDENT),
     # What CUDA sees of an 80 GB H100.
     "longest": ("llama-3.1-8b", _ONE | {"gpu_memory": "79GiB", "seq_len": None}),
 }

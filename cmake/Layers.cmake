@@ -20,6 +20,12 @@ target_link_libraries(shardwright_pch PRIVATE shardwright_flags)
 target_precompile_headers(shardwright_pch PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/precompiled.h>")
 
+# Each file would instantiate the same templates of libtorch, JSON and fmt, so a layer compiles three
+# times as fast as one unit. The price: its files' private names must differ.
+function(shardwright_compile_as_one target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDWRIGHT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 function(shardwright_use_flags target)
   target_link_libraries(${target} PRIVATE shardwright_flags)
   target_precompile_headers(${target} REUSE_FROM shardwright_pch)
@@ -33,10 +39,14 @@ function(shardwright_layer name)
   set(target shardwright_${name})
   add_library(${target} STATIC ${arg_SOURCES})
   shardwright_use_flags(${target})
+  shardwright_compile_as_one(${target})
   list(TRANSFORM arg_USES PREPEND shardwright_)
   target_link_libraries(${target} PUBLIC ${arg_USES})
   set_property(GLOBAL APPEND PROPERTY SHARDWRIGHT_LAYERS ${target})
 
+  # A test may replace a back end's file as it links.
+  set_source_files_properties(${arg_CUDA_SOURCES} ${arg_NO_CUDA_SOURCES} PROPERTIES
+    SKIP_UNITY_BUILD_INCLUSION ON)
   if(NOT SHARDWRIGHT_WITH_CUDA)
     target_sources(${target} PRIVATE ${arg_NO_CUDA_SOURCES})
   elseif(arg_CUDA_SOURCES)

@@ -25,6 +25,13 @@ def preprocessor_flags(command: str) -> list[str]:
     )
 
 
+def sources_in(file: Path) -> list[Path]:
+    """A unity build compiles a file that includes a layer's."""
+    if file.parent.name != "Unity":
+        return [file]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
+
+
 def precompile(header: Path, flags: list[str], output: Path) -> list[str]:
     flags = [flag for flag in flags if not flag.endswith("_EXPORTS")]
     compiler = [f"clang++-{LLVM}", *LANGUAGE, *flags, "-Xclang", "-skip-function-bodies"]
@@ -35,7 +42,11 @@ def precompile(header: Path, flags: list[str], output: Path) -> list[str]:
 def main() -> None:
     build = Path(sys.argv[1]).resolve()
     entries = json.loads((build / "compile_commands.json").read_text())
-    flags = {Path(entry["file"]): preprocessor_flags(entry["command"]) for entry in entries}
+    flags = {
+        source: preprocessor_flags(entry["command"])
+        for entry in entries
+        for source in sources_in(Path(entry["file"]))
+    }
     core, bindings = ROOT / "cmake/precompiled.cpp", ROOT / "python/bindings/module.cpp"
     listed = subprocess.run(
         ["git", "ls-files", "*.cpp"], cwd=ROOT, capture_output=True, text=True, check=True

@@ -27,6 +27,7 @@ struct Runtime {
   std::map<WeightId, ops::Frozen> quantized;  ///< `weights` has only their codes
   std::map<WeightId, at::Tensor> tokens;      ///< of each weight that has some rows of a table
   bool selective = false;                     ///< backward remakes what needs no GEMM
+  bool tiled_mlp = false;
   bool fp8 = false;
   bool tuned = false;
   ops::AttentionBackend attention = ops::AttentionBackend::automatic;
@@ -74,6 +75,7 @@ struct Load {
   int64_t expert_ranks = 1;
   bool on_cpu = true;
   bool selective = false;
+  bool tiled_mlp = false;
   bool fp8 = false;
 
   /// The bytes of one tensor of the residual stream.

@@ -84,6 +84,7 @@ void Decoder::bind(const ShardedWeights& weights, const ModelOptions& options) {
     stash_ = std::make_shared<ops::HostStash>(device);
   runtime_ = runtime_of(weights);
   runtime_.selective = options.recompute == Recompute::selective;
+  runtime_.tiled_mlp = options.tiled_mlp;
   runtime_.fp8 = options.fp8;
   runtime_.tuned = options.tuned;
   runtime_.attention = options.attention;

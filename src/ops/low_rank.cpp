@@ -126,7 +126,7 @@ at::Tensor backward_of_terms(const at::Tensor& of_y, const at::Tensor& narrow,
   return of_narrow;
 }
 
-struct Call {
+struct FrozenCall {
   FrozenStack base;
   LowRank adapters;
   at::TensorList biases;  ///< only forward may read them
@@ -134,7 +134,7 @@ struct Call {
 
 struct FrozenLinear : torch::autograd::Function<FrozenLinear> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, at::TensorList ups,
-                            at::TensorList downs, const Call* call) {
+                            at::TensorList downs, const FrozenCall* call) {
     const int64_t outputs = call->base.outputs();
     at::Tensor y = x.new_empty({x.size(0), outputs});
     int64_t adapted = 0;
@@ -152,7 +152,7 @@ struct FrozenLinear : torch::autograd::Function<FrozenLinear> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Call& call = captured<Call>(*context);
+    const FrozenCall& call = captured<FrozenCall>(*context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& of_y = gradients[0];
     variable_list result(1);
@@ -197,7 +197,7 @@ at::Tensor frozen_linear(const at::Tensor& x, std::span<const Frozen> weights,
                          at::TensorList biases, const LowRank& adapters, bool tuned) {
   for (const Frozen& weight : weights)
     expect_tensor("frozen_linear: x", x, {x.size(0), weight.packing.columns}, x.options());
-  const Call call{{{weights.begin(), weights.end()}, tuned}, adapters, biases};
+  const FrozenCall call{{{weights.begin(), weights.end()}, tuned}, adapters, biases};
   return FrozenLinear::apply(x, at::TensorList(adapters.ups), at::TensorList(adapters.downs),
                              &call);
 }

@@ -6,7 +6,7 @@ namespace shardwright::ops {
 namespace {
 
 /// A look-up, which on the CPU is several times as fast as ATen's conversion.
-at::Tensor widened(const at::Tensor& fp8) {
+at::Tensor from_fp8(const at::Tensor& fp8) {
   const at::Tensor every_code = at::arange(256, fp8.options().dtype(at::kInt)).to(at::kByte);
   const at::Tensor meanings = every_code.view(fp8.scalar_type()).to(at::kFloat);
   return meanings.index_select(0, fp8.view(at::kByte).flatten().to(at::kInt)).view(fp8.sizes());
@@ -42,7 +42,7 @@ at::Tensor new_product(const Product& product) {
 }
 
 void write_reference_fp8_product(const at::Tensor& total, Write write, const Fp8Product& product) {
-  const at::Tensor sums = at::mm(widened(product.left.values), widened(product.right.values).t());
+  const at::Tensor sums = at::mm(from_fp8(product.left.values), from_fp8(product.right.values).t());
   sums.mul_(product.left.scale * product.right.scale);
   if (product.bias.defined()) sums.add_(product.bias);
   write == Write::kAdd ? total.add_(sums) : total.copy_(sums);

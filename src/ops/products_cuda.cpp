@@ -15,7 +15,7 @@ constexpr uintptr_t kLeastAlignment = 16;
 
 using Writer = std::function<void(const at::Tensor& total)>;
 
-bool is_aligned(const at::Tensor& x) {
+bool starts_aligned(const at::Tensor& x) {
   return reinterpret_cast<uintptr_t>(x.const_data_ptr()) % kLeastAlignment == 0;
 }
 
@@ -67,8 +67,9 @@ void write_by_fastest(const at::Tensor& total, Write write, const Product& produ
 }
 
 void write_aligned_fp8(const at::Tensor& total, Write write, const Fp8Product& fp8) {
-  const Product product{fp8.left.values, fp8.right.values.t(),
-                        !fp8.bias.defined() || is_aligned(fp8.bias) ? fp8.bias : fp8.bias.clone()};
+  const Product product{
+      fp8.left.values, fp8.right.values.t(),
+      !fp8.bias.defined() || starts_aligned(fp8.bias) ? fp8.bias : fp8.bias.clone()};
   const LtProduct::Scales scales{fp8.left.scale, fp8.right.scale, fp8.fast_sums};
   const auto usual = [&](const at::Tensor& into) {
     const LtProduct lt(into, product, scales);
@@ -104,7 +105,7 @@ void write_tuned_product(const at::Tensor& total, Write write, const Product& pr
 
 void write_fp8_product(const at::Tensor& total, Write write, const Fp8Product& product) {
   if (!total.is_cuda()) return write_reference_fp8_product(total, write, product);
-  if (is_aligned(total)) return write_aligned_fp8(total, write, product);
+  if (starts_aligned(total)) return write_aligned_fp8(total, write, product);
   const at::Tensor copy = total.clone();
   write_aligned_fp8(copy, write, product);
   total.copy_(copy);

@@ -12,7 +12,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct Request : torch::CustomClassHolder {
+struct LogprobsRequest : torch::CustomClassHolder {
   Head head;  ///< the weights themselves, which are valid again in backward
   at::Tensor labels;
   ChunkOptions chunks;
@@ -25,7 +25,7 @@ struct ChunkedLogprobs : torch::autograd::Function<ChunkedLogprobs> {
                                const std::optional<at::Tensor>& /*weight*/,
                                const std::optional<at::Tensor>& /*bias*/,
                                const std::optional<at::Tensor>& /*extension*/,
-                               const c10::intrusive_ptr<Request>& request) {
+                               const c10::intrusive_ptr<LogprobsRequest>& request) {
     const int64_t tokens = hidden.size(0);
     const at::TensorOptions wide = hidden.options().dtype(at::toOpMathType(hidden.scalar_type()));
     const TokenLogprobs result{at::empty({tokens}, wide),
@@ -58,8 +58,8 @@ struct ChunkedLogprobs : torch::autograd::Function<ChunkedLogprobs> {
 
   // A log-probability is a cross-entropy with a weight of -1, so that kernel gives its gradient.
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const auto request =
-        c10::static_intrusive_pointer_cast<Request>(context->saved_data["request"].toCapsule());
+    const auto request = c10::static_intrusive_pointer_cast<LogprobsRequest>(
+        context->saved_data["request"].toCapsule());
     const at::Tensor hidden = context->get_saved_variables()[0];
     const at::Tensor weights =
         gradients[0].defined() ? gradients[0].neg().contiguous()
@@ -93,7 +93,7 @@ TokenLogprobs token_logprobs(const at::Tensor& hidden, const Head& head, const a
     options.chunk_rows = head_chunk_rows(labels.numel(), copies * vocabulary, hidden.is_cpu());
   }
 
-  const auto request = c10::make_intrusive<Request>();
+  const auto request = c10::make_intrusive<LogprobsRequest>();
   request->head = head;
   request->labels = labels;
   request->chunks = {.chunk_rows = options.chunk_rows,

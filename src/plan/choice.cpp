@@ -62,60 +62,67 @@ std::vector<T> given_or(const std::optional<T>& given, std::vector<T> all) {
   return given ? std::vector<T>{*given} : std::move(all);
 }
 
-/// The choice, and its variants that keep something from one micro-batch to the next.
-std::vector<Choice> variants_of(Choice choice, const Workload& work, const Request& request) {
-  if (work.micro_batches(choice) == 1) return {choice};
-  const auto either_if = [](bool is_open) {
-    return is_open ? std::vector{false, true} : std::vector{false};
-  };
-  std::vector<Choice> variants;
-  // CPU ranks share their memory, and each would hold all gradients.
-  for (const bool defer : work.shard_ranks() > 1
-                              ? given_or(request.given.defer, either_if(!work.on_cpu))
-                              : either_if(false)) {
-    for (const bool keeps : either_if(work.options.fp8)) {
-      choice.defer = defer;
-      choice.keeps_fp8_casts = keeps;
-      variants.push_back(choice);
+/// Replaces each choice by one for each of the values of its `field`.
+template <typename T>
+void vary(std::vector<Choice>& choices, T Choice::*field, const auto& values_for) {
+  for (Choice choice : std::exchange(choices, {})) {
+    for (const T value : values_for(choice)) {
+      choice.*field = value;
+      choices.push_back(choice);
     }
   }
-  return variants;
 }
 
-/// Offload has never run on a GPU, so every choice without it comes first.
-std::vector<Choice> fastest_first(const Workload& work, const Request& request) {
+std::vector<bool> either_if(bool is_open) {
+  return is_open ? std::vector{false, true} : std::vector{false};
+}
+
+/// All that the request leaves open.
+std::vector<Choice> open_choices(const Workload& work, const MemoryOptions& given) {
   std::vector<Offload> offloads{Offload::none};
   if (!work.on_cpu) offloads.push_back(Offload::optimizer);
   if (!work.on_cpu && !work.cuda_graphs) offloads.push_back(Offload::all);
   std::vector recomputes{Recompute::none, Recompute::selective, Recompute::full};
   if (work.description.is_foreign) std::erase(recomputes, Recompute::selective);
-  const bool may_stash = !work.on_cpu && !work.cuda_graphs && !work.description.is_foreign &&
-                         request.given.offload_activations.value_or(true) &&
-                         request.given.recompute.value_or(Recompute::full) == Recompute::full;
+  const bool may_stash = !work.on_cpu && !work.cuda_graphs && !work.description.is_foreign;
+  if (may_stash && given.offload_activations.value_or(false)) recomputes = {Recompute::full};
+  const auto accumulates = [&](const Choice& choice) { return work.micro_batches(choice) > 1; };
+  const auto reruns = [](const Choice& choice) { return choice.recompute == Recompute::full; };
+
+  std::vector<Choice> all(1);
+  vary(all, &Choice::offload, [&](const Choice&) { return given_or(given.offload, offloads); });
+  vary(all, &Choice::micro_batch,
+       [&](const Choice&) { return given_or(given.micro_batch, micro_batch_sizes(work)); });
+  vary(all, &Choice::recompute,
+       [&](const Choice&) { return given_or(given.recompute, recomputes); });
+  // CPU ranks share their memory, and one gather less is not worth a whole model on each.
+  vary(all, &Choice::reshard, [&](const Choice& choice) {
+    return given_or(given.reshard, work.on_cpu && !accumulates(choice) ? std::vector{true}
+                                                                       : std::vector{true, false});
+  });
+  // Nor are fewer reductions worth all gradients on each.
+  vary(all, &Choice::defer, [&](const Choice& choice) {
+    const bool applies = accumulates(choice) && work.shard_ranks() > 1;
+    return applies ? given_or(given.defer, either_if(!work.on_cpu)) : either_if(false);
+  });
+  vary(all, &Choice::keeps_fp8_casts,
+       [&](const Choice& choice) { return either_if(accumulates(choice) && work.options.fp8); });
+  vary(all, &Choice::offloads_activations, [&](const Choice& choice) {
+    const bool applies = may_stash && reruns(choice);
+    return applies ? given_or(given.offload_activations, either_if(true)) : either_if(false);
+  });
+  // Unasked, it only goes where full recompute is not enough.
+  vary(all, &Choice::tiled_mlp, [&](const Choice& choice) {
+    return given_or(given.tiled_mlp, either_if(work.description.has_dense_mlp && reruns(choice)));
+  });
+  return all;
+}
+
+/// Offload has never run on a GPU, so every choice without it comes first.
+std::vector<Choice> fastest_first(const Workload& work, const Request& request) {
   std::vector<std::pair<double, Choice>> timed;
-  for (const Offload offload : given_or(request.given.offload, offloads)) {
-    for (const int64_t size : given_or(request.given.micro_batch, micro_batch_sizes(work))) {
-      for (const Recompute recompute : given_or(request.given.recompute, recomputes)) {
-        for (const bool reshard : given_or(request.given.reshard, {true, false})) {
-          const Choice choice{size, recompute, offload, reshard};
-          // CPU ranks share their memory, and one gather less is not worth a whole model on each.
-          if (!request.given.reshard && !reshard && work.on_cpu && work.micro_batches(choice) == 1)
-            continue;
-          for (const Choice& variant : variants_of(choice, work, request)) {
-            timed.emplace_back(estimate_seconds(work, variant), variant);
-          }
-        }
-      }
-    }
-  }
-  for (size_t index = 0, count = may_stash ? timed.size() : 0; index < count; ++index) {
-    Choice stashing = timed[index].second;
-    stashing.offloads_activations = true;
-    if (stashing.recompute == Recompute::full)
-      timed.emplace_back(estimate_seconds(work, stashing), stashing);
-  }
-  if (may_stash && request.given.offload_activations)
-    std::erase_if(timed, [](const auto& entry) { return !entry.second.offloads_activations; });
+  for (const Choice& choice : open_choices(work, request.given))
+    timed.emplace_back(estimate_seconds(work, choice), choice);
   std::ranges::stable_sort(
       timed, {}, [](const auto& entry) { return std::pair(entry.second.offloads(), entry.first); });
   std::vector<Choice> choices(timed.size());
@@ -246,12 +253,13 @@ int64_t choose_replicas(Setup setup, const Request& request) {
 std::string flags_of(const Choice& choice, const Workload& work) {
   const std::string& offload = kOffloadNames.at(static_cast<size_t>(choice.offload));
   return fmt::format(
-      "{}--micro-batch {} --recompute {}{} --{}reshard-after-forward{}{}",
+      "{}--micro-batch {} --recompute {}{} --{}reshard-after-forward{}{}{}",
       work.description.experts > 0 ? fmt::format("--expert-parallel {} ", work.expert_ranks()) : "",
       choice.micro_batch, kRecomputeNames.at(static_cast<size_t>(choice.recompute)),
       work.on_cpu ? "" : " --offload " + offload, choice.reshard ? "" : "no-",
       choice.defer ? " --defer-reduction" : "",
-      choice.offloads_activations ? " --offload-activations" : "");
+      choice.offloads_activations ? " --offload-activations" : "",
+      choice.tiled_mlp ? " --tiled-mlp" : "");
 }
 
 std::string in_gibibytes(int64_t bytes) {

@@ -73,7 +73,8 @@ class Walk {
         now_.activations += costs_[stage->index].kept;
       } else if (stage->kind == Stage::Kind::enter) {
         gather_ahead(stage, work_.forward.end(), 1);
-      } else if (work_.gathers_twice(stage->index, choice_)) {
+      } else if (work_.gathers_twice(stage->index, choice_) ||
+                 (choice_.reshard && !work_.units[stage->index].has_backward())) {
         pool_.give_back(units_[stage->index].gathered);
       }
     }
@@ -101,7 +102,8 @@ class Walk {
   template <typename Iterator>
   void gather_ahead(Iterator stage, const Iterator& end, int ahead) {
     for (const Stage::Kind kind = stage->kind; stage != end && ahead >= 0; --ahead) {
-      gather(stage->index);
+      if (kind == Stage::Kind::enter || work_.units[stage->index].has_backward())
+        gather(stage->index);
       stage = std::ranges::find(std::next(stage), end, kind, &Stage::kind);
     }
   }

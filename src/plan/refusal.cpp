@@ -99,6 +99,7 @@ void check_supported(const Workload& work, const MemoryOptions& given) {
       {given.recompute == Recompute::selective, "--recompute selective"},
       {work.cuda_graphs, "--cuda-graphs"},
       {given.offload_activations.value_or(false), "--offload-activations"},
+      {given.tiled_mlp.value_or(false), "--tiled-mlp"},
       {options.attention > ops::AttentionBackend::measure ||
            (options.attention == ops::AttentionBackend::measure && !options.tuned),
        "--attention"}};
@@ -112,6 +113,9 @@ void check_supported(const Workload& work, const MemoryOptions& given) {
         "--cuda-graphs cannot record experts, the delta rule or LongRoPE, whose work depends on "
         "each batch's rows: leave it out");
   }
+  if (given.tiled_mlp.value_or(false) && !work.description.has_dense_mlp)
+    fail<InputError>(
+        "--tiled-mlp needs a dense MLP, and this model has only experts: leave it out");
   const bool cannot_stash =
       work.cuda_graphs || given.recompute.value_or(Recompute::full) != Recompute::full;
   if (given.offload_activations.value_or(false) && cannot_stash)

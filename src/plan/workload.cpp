@@ -137,6 +137,7 @@ Load Workload::load(const Choice& choice) const {
           .expert_ranks = expert_ranks(),
           .on_cpu = on_cpu,
           .selective = choice.recompute == Recompute::selective,
+          .tiled_mlp = choice.tiled_mlp,
           .fp8 = options.fp8};
 }
 
@@ -163,8 +164,7 @@ std::vector<Cost> Workload::costs(const Load& load, const Choice& choice) const 
 
 bool Workload::gathers_twice(size_t unit, const Choice& choice) const {
   const UnitSize& size = units[unit];
-  if (!choice.reshard || size.path.empty()) return false;
-  if (size.is_embedding) return size.trained_shard > 0 && !size.is_last_called;
+  if (!choice.reshard || size.path.empty() || !size.has_backward()) return false;
   // Inside a layer that is run again, forward has no backward to keep anything for.
   return (choice.recompute == Recompute::full && size.is_inside_a_layer) || !size.is_last_called;
 }
@@ -178,6 +178,7 @@ ModelOptions Workload::options_for(const Choice& choice) const {
   ModelOptions chosen = options;
   chosen.recompute = choice.recompute;
   chosen.offloads_activations = choice.offloads_activations;
+  chosen.tiled_mlp = choice.tiled_mlp;
   chosen.sharding.reshard_after_forward = choice.reshard;
   chosen.sharding.offload = choice.offload == Offload::all;
   chosen.sharding.keep_cast = keeps_cast(choice);

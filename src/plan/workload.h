@@ -17,6 +17,7 @@ struct Choice {
   bool defer = false;            ///< gradients are reduced after the last micro-batch alone
   bool keeps_fp8_casts = false;  ///< of the weights, through a step
   bool offloads_activations = false;
+  bool tiled_mlp = false;
 
   bool offloads() const { return offload != Offload::none || offloads_activations; }
 };
@@ -55,6 +56,7 @@ struct UnitSize {
   bool ends_its_layer = false;
 
   int64_t shard() const { return frozen_shard + trained_shard; }
+  bool has_backward() const { return !is_embedding || trained_shard > 0; }
 };
 
 /// Where a block of the description runs.

@@ -306,13 +306,16 @@ TEST_F(DecoderMemory, EachBlockKeepsWhatItsCostSays) {
   const LoraConfig lora{.rank = 3, .alpha = 1};
   const LoraConfig dropped{
       .rank = 3, .alpha = 1, .dropout = 0.5, .targets = {"v_proj", "down_proj"}};
-  const std::vector<std::pair<LoraConfig, Runtime>> cases{{{}, {}},
-                                                          {{}, {.selective = true}},
-                                                          {{}, {.fp8 = true}},
-                                                          {lora, {}},
-                                                          {lora, {.selective = true}},
-                                                          {dropped, {}},
-                                                          {dropped, {.selective = true}}};
+  const std::vector<std::pair<LoraConfig, Runtime>> cases{
+      {{}, {}},
+      {{}, {.selective = true}},
+      {{}, {.fp8 = true}},
+      {{}, {.tiled_mlp = true}},
+      {lora, {.selective = true, .tiled_mlp = true}},
+      {lora, {}},
+      {lora, {.selective = true}},
+      {dropped, {}},
+      {dropped, {.selective = true}}};
   const at::TensorOptions bf16 = at::dtype(at::kBFloat16);
   for (const std::string& family : native_families()) {
     for (auto [adapters, runtime] : cases) {
@@ -331,12 +334,13 @@ TEST_F(DecoderMemory, EachBlockKeepsWhatItsCostSays) {
                       .hidden_size = kHidden,
                       .item = 2,
                       .selective = runtime.selective,
+                      .tiled_mlp = runtime.tiled_mlp,
                       .fp8 = runtime.fp8};
       const at::Tensor x = at::randn({kTokens, kHidden}, bf16).requires_grad_();
       for (const Residual& part : {model.layers[0][0], model.layers[0][1], model.layers[1][0]}) {
-        SCOPED_TRACE(fmt::format("{}, {}, rank {}, dropout {}, selective {}, FP8 {}", family,
-                                 part.block->path(), adapters.rank, adapters.dropout,
-                                 runtime.selective, runtime.fp8));
+        SCOPED_TRACE(fmt::format("{}, {}, rank {}, dropout {}, selective {}, tiled {}, FP8 {}",
+                                 family, part.block->path(), adapters.rank, adapters.dropout,
+                                 runtime.selective, runtime.tiled_mlp, runtime.fp8));
         const auto run = [&] {
           return part.block->forward(part.norm->forward(x, x, inputs).normed, inputs);
         };

@@ -190,6 +190,12 @@ const std::vector<Case> kCases{
        s.options.wrap_policy = {{"Attention", "MLP", "Embedding", "Head"}};
        shard_like_nccl(s, 4);
      }},
+    {"FrozenTables",
+     [](Setup& s, Choice&) {
+       s.model = model_of({{"tie_word_embeddings", false}, {"vocab_size", 8192}});
+       s.options.wrap_policy = {{"DecoderLayer", "Embedding", "Head"}};
+       shard_like_nccl(s, 4), s.options.lora.rank = 4;
+     }},
     {"NestedUnits",
      [](Setup& s, Choice&) {
        shard_like_nccl(s, 4), s.options.wrap_policy = {{"DecoderLayer", "MLP"}};
@@ -205,6 +211,12 @@ const std::vector<Case> kCases{
     {"Full",
      [](Setup& s, Choice& c) {
        s.seq_len = 256, c.micro_batch = s.global_batch = 4, c.recompute = Recompute::full;
+     }},
+    {"Tiled", [](Setup& s, Choice& c) { s.seq_len = 256, c.tiled_mlp = true; }},
+    {"RerunTiles",
+     [](Setup& s, Choice& c) {
+       s.seq_len = 1024, s.model = model_of({{"intermediate_size", 1024}});
+       c.recompute = Recompute::full, c.tiled_mlp = true;
      }},
     {"NormedHeads",
      [](Setup& s, Choice&) {

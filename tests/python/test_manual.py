@@ -5,6 +5,8 @@ import re
 import runpy
 import shlex
 import shutil
+from dataclasses import fields
+from operator import attrgetter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -154,3 +156,16 @@ def test_the_readme_leads_to_the_page_and_its_links_hold(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), (path, anchor)
+
+
+def test_the_table_of_other_trainers_has_their_real_settings():
+    import trl
+    from torchtitan.config import JobConfig
+
+    lines = (ROOT / "docs/other-trainers.md").read_text().splitlines()
+    rows = [line.split("|")[2:] for line in lines if line.startswith("| ")]
+    of_trl, of_titan = (re.findall("`(.*?)`", " ".join(row[i] for row in rows)) for i in (0, 2))
+    assert len(of_trl) > 10 and len(of_titan) > 10
+    known = {field.name for kind in (trl.SFTConfig, trl.ModelConfig) for field in fields(kind)}
+    assert set(of_trl) <= known
+    attrgetter(*of_titan)(JobConfig())

@@ -144,6 +144,7 @@ def test_dropout_with_dora_and_on_the_head_is_the_same_on_any_mesh(models):
 
     expected = norm()
     assert norm(context_parallel=2, recompute="selective") == pytest.approx(expected, rel=1e-5)
+    assert norm(tiled_mlp=True, recompute="full") == pytest.approx(expected, rel=1e-5)
     assert norm(implementation="transformers", micro_batch=1) == pytest.approx(expected, rel=1e-5)
     assert norm(lora_dropout=0) != pytest.approx(expected, rel=1e-3)
 

@@ -24,8 +24,11 @@ def uncompiled(test):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for family in ("llama", "qwen3_moe", "gpt_oss", "qwen3_5"):
+    for family in ("llama", "qwen3_moe", "gpt_oss"):
         save_model(folder / family, family)
+    # A row's first output of the delta rule can be near zero, and is normed. With the usual eps,
+    # half a unit in the weights' last place moves transformers' own third norm by 2e-4.
+    save_model(folder / "qwen3_5", "qwen3_5", rms_norm_eps=1e-3)
     save_model(folder / "wide", "qwen2", **WIDE)
     for family in ("gpt2", "olmoe"):
         save_foreign(folder / family, family)

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import struct
 
+import fsspec
 import pytest
 
 from training import metrics_of, shardwright, train, write_rows
@@ -63,6 +64,16 @@ def test_a_resumed_run_goes_on_in_the_same_tracker_runs_and_fills_their_gaps(tra
     query = "select step, value from metrics where key = 'train/loss' order by step"
     assert database.execute(query).fetchall() == losses
     assert database.execute("select value from params where key = 'steps'").fetchall() == [("6",)]
+
+
+def test_the_login_in_a_url_reaches_no_tracker_and_no_model_card(tracked, tmp_path):
+    url = "memory://name:hunter2@bucket/rows.jsonl"
+    with fsspec.open(url, "wb") as file:
+        file.write(tracked["data"].read_bytes())
+    train(**tracked | dict(data=url, report_to="mlflow", steps=1))
+    params = sqlite3.connect(tmp_path / "mlflow.db").execute("select * from params").fetchall()
+    for text in (str(params), (tracked["out"] / "final/README.md").read_text()):
+        assert "memory://bucket/rows.jsonl" in text and "hunter2" not in text
 
 
 def test_a_tracker_that_fails_costs_the_run_nothing(tracked, tmp_path, monkeypatch):

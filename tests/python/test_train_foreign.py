@@ -156,6 +156,7 @@ def configure(**changes):
 REFUSED = {
     "--context-parallel needs native code": (None, dict(context_parallel=2, nproc=2)),
     "--dtype fp8 needs native code": (None, dict(dtype="fp8")),
+    "--tiled-mlp needs native code": (None, dict(tiled_mlp=True)),
     "--recompute selective needs native code": (None, dict(recompute="selective")),
     "--implementation transformers": (None, dict(implementation="native")),
     "at most 32 tokens": (None, dict(seq_len=33)),

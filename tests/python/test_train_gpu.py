@@ -73,7 +73,7 @@ def test_the_fused_path_on_two_ranks_trains_and_resumes(job, tmp_path, family):
         quick(dict(nproc=2, micro_batch=1, defer_reduction=True, reduce_dtype="bf16")),
         dict(nproc=2, micro_batch=1, defer_reduction=True, reduce="exchange"),
         dict(nproc=2, state_dtype="bf16"),
-        quick(dict(nproc=2, micro_batch=1, offload_activations=True)),
+        quick(dict(nproc=2, micro_batch=1, offload_activations=True, tiled_mlp=True)),
     ],
     ids=str,
 )

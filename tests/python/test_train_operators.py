@@ -43,6 +43,20 @@ def test_selective_recompute_equals_transformers(job, tmp_path, family, layout):
     assert_same_steps(metrics_of(job["out"]), reference_steps(load_model(job["model"])))
 
 
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("smollm2", dict(nproc=1, recompute="selective")),
+        ("qwen3", dict(nproc=2, recompute="full", sub_modules_to_wrap="Attention,MLP")),
+        ("deepseek_v3", dict(nproc=2, recompute="none", micro_batch=1, defer_reduction=True)),
+    ],
+)
+def test_a_tiled_mlp_equals_transformers(job, tmp_path, family, layout):
+    job["model"] = save_model(tmp_path / family, family)
+    train(**job | PACKED, **ADAMW, **layout, tiled_mlp=True)
+    assert_same_steps(metrics_of(job["out"]), reference_steps(load_model(job["model"])))
+
+
 @needs_fp8
 @pytest.mark.quick
 def test_fp8_follows_transformers_and_hardly_depends_on_the_layout(job, tmp_path):
@@ -53,13 +67,15 @@ def test_fp8_follows_transformers_and_hardly_depends_on_the_layout(job, tmp_path
             dict(dtype="fp8", nproc=1, micro_batch=5, recompute="none"),
             dict(dtype="fp8", nproc=2, micro_batch=1, recompute="selective", reduce="sum"),
             dict(dtype="bf16", nproc=1, micro_batch=5, recompute="none"),
+            dict(dtype="fp8", nproc=1, micro_batch=5, recompute="full", tiled_mlp=True),
         ]
     ):
         job["out"] = tmp_path / f"run-{index}"
         train(**job, **ADAMW, **layout)
         runs.append(metrics_of(job["out"]))
 
-    assert_steps_within_bf16(runs[0], reference_steps(load_model(job["model"])))
+    for run in (runs[0], runs.pop()):
+        assert_steps_within_bf16(run, reference_steps(load_model(job["model"])))
 
     whole, split, bf16 = (run[0]["loss"] for run in runs)
     assert abs(split - whole) < abs(bf16 - whole)

@@ -116,6 +116,7 @@ struct ModelDescription {
   bool is_recurrent = false;
   /// A token's result depends on more of its row than attention can see, so no prefix is shared.
   bool needs_whole_rows = false;
+  bool has_dense_mlp = false;  ///< of native code; a shared expert is one too
 };
 
 }  // namespace shardwright

@@ -33,6 +33,8 @@ struct ModelOptions {
   double router_aux_loss = 0;
   /// Under Recompute::full on a GPU, the layers' inputs wait in host memory.
   bool offloads_activations = false;
+  /// Dense MLPs run on some of the tokens at a time, and again in backward.
+  bool tiled_mlp = false;
 };
 
 /// The weights of each unit, by its module's path. The root's is empty.

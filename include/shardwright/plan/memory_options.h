@@ -20,6 +20,7 @@ struct MemoryOptions {
   bool shares_gpus = false;                 ///< a host has fewer GPUs than ranks
   int64_t taken_bytes = 0;                  ///< of this rank's device, by another model
   std::optional<bool> offload_activations;  ///< see ModelOptions
+  std::optional<bool> tiled_mlp;            ///< likewise
 };
 
 }  // namespace shardwright

@@ -18,6 +18,11 @@ def is_remote(name: str) -> bool:
     return re.match(r"[a-z][a-z0-9+]+://", name) is not None
 
 
+def without_secrets(text: str) -> str:
+    """Drops the login and the query of each URL in a name, or in JSON."""
+    return re.sub(r'(://)(?:[^/"\\]*@)?([^?"\\]*)(?:\?[^"\\]*)?', r"\1\2", text)
+
+
 def fetch(url: str, patterns: tuple[str, ...] = ()) -> Path:
     """A local file, folder or glob that stands for `url`. `patterns` choose among a folder's files.
 

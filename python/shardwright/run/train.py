@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from shardwright.base.json_files import read_object
+from shardwright.base.remote import without_secrets
 from shardwright.data.prompts import Prompts
 from shardwright.errors import InputError, Stopped
 from shardwright.launch.feed import Event
@@ -109,7 +110,7 @@ def _facts_for_card(settings: Settings, job: dict[str, Any]) -> dict[str, Any]:
     data = [
         Path(source).name
         if source.startswith(("/", ".", "~")) or Path(source).exists()
-        else source.partition("?")[0].rpartition("@")[2]
+        else without_secrets(source)
         for source in settings.data or ()
     ]
     return {"--data": data} | {flag_of(name): job[name] for name in names}

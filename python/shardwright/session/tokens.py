@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,12 +25,9 @@ class Tokens:
         """Has the tokenizer and the model's other small files. It is made again if it was lost."""
         if not self.added:
             return self.model_dir
-        files = read_assets(self.model_dir, self.trusts_code)
-        content = {name: hashlib.sha256(text).hexdigest() for name, text in files.items()}
-        key = hashlib.sha256(json.dumps([content, self.added]).encode()).hexdigest()
-        folder = default_cache_dir() / "tokenizers" / key[:32]
+        folder = default_cache_dir() / "tokenizers" / self._key
         if not folder.exists():
-            self._make(folder, files)
+            self._make(folder)
         return folder
 
     def ids(self, texts: Sequence[str] = ()) -> list[int]:
@@ -37,7 +35,13 @@ class Tokens:
         by_text = {text: index for index, text in added_tokens(self.folder()).items()}
         return [by_text[text] for text in texts or self.added]
 
-    def _make(self, folder: Path, files: dict[str, bytes]) -> None:
+    @cached_property
+    def _key(self) -> str:
+        files = read_assets(self.model_dir, self.trusts_code)
+        content = {name: hashlib.sha256(text).hexdigest() for name, text in files.items()}
+        return hashlib.sha256(json.dumps([content, self.added]).encode()).hexdigest()[:32]
+
+    def _make(self, folder: Path) -> None:
         if not tokenizer_files(self.model_dir):
             raise InputError(
                 f"--add-tokens needs a tokenizer: copy the model's to {self.model_dir}"
@@ -48,7 +52,7 @@ class Tokens:
         with TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, "draft")
             draft.mkdir()
-            for name, text in files.items():
+            for name, text in read_assets(self.model_dir, self.trusts_code).items():
                 write_asset(draft, name, text)
             tokenizer.save_pretrained(draft)
             with suppress(OSError):  # another rank or host was first

@@ -54,9 +54,7 @@ class ClusterSettings(Section):
     sharp_group: Annotated[
         Literal["shards", "replicas"], _flag("The one group that asks for SHARP.")
     ] = "shards"
-    profile: Annotated[bool, _flag("Write a trace of a few steps for Perfetto.", "--profile")] = (
-        False
-    )
+    profile: Annotated[bool, _flag("Write a trace of a few steps for Perfetto.")] = False
 
     @property
     def host_range(self) -> tuple[int, int]:

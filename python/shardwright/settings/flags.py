@@ -18,9 +18,7 @@ _FIELDS = inspect.signature(Settings).parameters
 _TYPES = get_type_hints(Settings)
 _LISTS = [name for name, kind in _TYPES.items() if list[str] in (kind, *get_args(kind))]
 _TUPLES = [name for name, kind in _TYPES.items() if get_origin(kind) is tuple]
-_SWITCHES = [
-    name for name, kind in _TYPES.items() if kind == bool | None or _FIELDS[name].default is True
-]
+_SWITCHES = [name for name, kind in _TYPES.items() if kind in (bool, bool | None)]
 _SPLIT_AT_COMMAS = (
     "lora_targets",
     "train_modules",
@@ -91,8 +89,7 @@ def with_settings(
     keyword = inspect.Parameter.KEYWORD_ONLY
     own = [each.replace(kind=keyword) for each in inspect.signature(run).parameters.values()][1:]
 
-    def command(config: Path | None, turned_off: list[str] | None, **values: Any) -> None:
-        values |= dict.fromkeys(turned_off or (), False)
+    def command(config: Path | None, **values: Any) -> None:
         own_values = {parameter.name: values.pop(parameter.name) for parameter in own}
         for name in _SPLIT_AT_COMMAS:
             if values.get(name):
@@ -105,10 +102,7 @@ def with_settings(
     config = inspect.Parameter(
         "config", keyword, default=None, annotation=Annotated[Path | None, option]
     )
-    # For `--profile false`, which has no flag of its own and must still win over --config.
-    hidden = Annotated[list[str] | None, typer.Option(hidden=True)]
-    turned_off = inspect.Parameter("turned_off", keyword, default=None, annotation=hidden)
-    parameters = [config, turned_off, *own, *(_FIELDS[name] for name in only)]
+    parameters = [config, *own, *(_FIELDS[name] for name in only)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     command.__doc__ = run.__doc__
@@ -128,7 +122,7 @@ def in_our_words(arguments: list[str]) -> list[str]:
             is_negation = name.removeprefix("no_") in _SWITCHES and not has_value
             ours.append(flag_of(name) if is_negation else word)
             continue
-        is_switch = name in aliases.SWITCHES or name in _SWITCHES or _TYPES.get(name) is bool
+        is_switch = name in aliases.SWITCHES or name in _SWITCHES
         if not has_value and is_switch:
             value = words.pop() if words and aliases.is_switch_value(words[-1]) else "true"
         elif not has_value and not words:
@@ -142,13 +136,11 @@ def in_our_words(arguments: list[str]) -> list[str]:
 
 
 def _as_flag(name: str, value: str) -> list[str]:
-    if name not in _SWITCHES and _TYPES[name] is not bool:
+    if name not in _SWITCHES:
         return [flag_of(name), value]
     if not aliases.is_switch_value(value):
         raise InputError(f"{flag_of(name)} is {value!r}: give true or false")
-    if aliases.is_on(value):
-        return [flag_of(name)]
-    return [flag_of("no_" + name)] if name in _SWITCHES else ["--turned-off", name]
+    return [flag_of(name if aliases.is_on(value) else "no_" + name)]
 
 
 def spell_out(arguments: list[str]) -> list[str]:

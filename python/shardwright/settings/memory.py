@@ -38,6 +38,10 @@ class MemorySettings(Section):
         bool | None,
         _flag("With full recompute, layers' inputs wait in host memory. Default: if it must."),
     ] = None
+    tiled_mlp: Annotated[
+        bool | None,
+        _flag("Run each MLP on an eighth of the tokens at a time. Default: if it must."),
+    ] = None
     reshard_after_forward: Annotated[
         bool | None,
         _flag("Free each unit after forward and gather it again for backward. Default: by memory."),
@@ -60,15 +64,15 @@ class MemorySettings(Section):
         Literal["auto", "measure", "cudnn", "flash", "flash3", "aten"],
         _flag("Its kernel. measure times those that fit each new shape, and keeps the fastest."),
     ] = "auto"
-    cuda_graphs: Annotated[
-        bool, _flag("Replay the micro-batches of a step as one CUDA graph.", "--cuda-graphs")
-    ] = False
+    cuda_graphs: Annotated[bool, _flag("Replay the micro-batches of a step as one CUDA graph.")] = (
+        False
+    )
     share_prompts: Annotated[
         bool, _flag("Compute a prompt once for all the answers that one loss compares.")
     ] = True
-    tune: Annotated[
-        bool, _flag("Time the choices of kernels on this GPU, in the first steps.", "--tune")
-    ] = False
+    tune: Annotated[bool, _flag("Time the choices of kernels on this GPU, in the first steps.")] = (
+        False
+    )
 
     def stated_bytes(self, name: Literal["gpu_memory", "host_memory"]) -> int | None:
         if (text := getattr(self, name)) is None:

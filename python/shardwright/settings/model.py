@@ -18,12 +18,12 @@ class ModelSettings(Section):
         Literal["auto", "native", "transformers"],
         _flag("Whose forward runs; auto is native where there is code for the family."),
     ] = "auto"
-    trust_remote_code: Annotated[
-        bool, _flag("Run the Python files that come with the model.", "--trust-remote-code")
-    ] = False
-    from_scratch: Annotated[
-        bool, _flag("Start from random weights; needs only config.json.", "--from-scratch")
-    ] = False
+    trust_remote_code: Annotated[bool, _flag("Run the Python files that come with the model.")] = (
+        False
+    )
+    from_scratch: Annotated[bool, _flag("Start from random weights; needs only config.json.")] = (
+        False
+    )
     rope_scaling: Annotated[
         str | None, _flag("Replace the model's RoPE scaling: TYPE:FACTOR, or JSON.")
     ] = None

@@ -26,9 +26,7 @@ class SavingSettings(Section):
         None
     )
     resume_from: Annotated[Path | None, _flag("A checkpoint or run to start from.")] = None
-    weights_only: Annotated[
-        bool, _flag("Take only its weights, and start at step 0.", "--weights-only")
-    ] = False
+    weights_only: Annotated[bool, _flag("Take only its weights, and start at step 0.")] = False
     skip_samples: Annotated[int | None, _flag("Start this many sequences in.", min=0)] = None
     allow_change: Annotated[
         list[str] | None, _flag("Resume although this setting has changed.")

@@ -57,9 +57,7 @@ def _naming_the_nearest_flag() -> Iterator[None]:
         if type(error).__name__ != "NoSuchOption":  # a class that typer does not export
             raise
         context, flag = vars(error)["ctx"], vars(error)["option_name"]
-        options = [
-            each for each in context.command.get_params(context) if each.name != "turned_off"
-        ]
+        options = context.command.get_params(context)
         known = [name for option in options for name in option.opts + option.secondary_opts]
         names = [name[2:] for name in known if name.startswith("--")]
         hint = hint_for(flag, names, "--") if len(flag) > 2 else "flags start with two hyphens"

@@ -15,9 +15,7 @@ TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 @dataclass(frozen=True, kw_only=True)
 class WatchingSettings(Section):
-    keep_best: Annotated[
-        bool, _flag("Keep the export with the lowest eval_loss as best/.", "--keep-best")
-    ] = False
+    keep_best: Annotated[bool, _flag("Keep the export with the lowest eval_loss as best/.")] = False
     patience: Annotated[
         int | None, _flag("Early stopping: end after this many evaluations with no gain.", min=1)
     ] = None

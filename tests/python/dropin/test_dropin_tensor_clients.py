@@ -67,7 +67,8 @@ class Titan:
             if isinstance(unit, torch.distributed.fsdp.FSDPModule):
                 unit.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM
         torch.manual_seed(dist.get_rank())
-        with torch.no_grad():
+        # These ranks share a GPU, and DTensor would draw on that of each one's number.
+        with torch.no_grad(), mock.patch("torch.cuda.device_count", lambda: 1):
             self.model.init_weights()
         self.optimizers = spec.build_optimizers_fn([self.model], config.optimizer, self.dims)
         self.schedules = spec.build_lr_schedulers_fn(self.optimizers, config.lr_scheduler, STEPS)

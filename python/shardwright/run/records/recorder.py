@@ -1,12 +1,12 @@
 """Follows the ranks' events, and keeps the run's settings file, its samples and its trackers."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardwright.base.remote import without_secrets
 from shardwright.data.prompts import Prompts
 from shardwright.launch.feed import Event
 from shardwright.run.display import Display
@@ -17,8 +17,6 @@ from shardwright.run.records.trackers import CLIENTS, Tracker
 
 if TYPE_CHECKING:
     from shardwright.run.records.event_files import EventFiles
-
-_SECRETS_OF_URLS = re.compile(r'(://)(?:[^/"\\]*@)?([^?"\\]*)(?:\?[^"\\]*)?')  # logins and queries
 
 
 class Recorder:
@@ -82,7 +80,7 @@ class Recorder:
         if "tensorboard" in self._wanted:
             self._open_events(plan["steps_done"])
         config = {key: value for key, value in self._resolved.items() if key != "record"}
-        config = json.loads(_SECRETS_OF_URLS.sub(r"\1\2", json.dumps(config, default=str)))
+        config = json.loads(without_secrets(json.dumps(config, default=str)))
         name = config.get("run-name") or self._run.absolute().name
         for kind in (CLIENTS.keys() & self._wanted) - self._trackers.keys():
             self._trackers[kind] = Tracker(
