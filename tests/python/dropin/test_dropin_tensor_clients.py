@@ -126,7 +126,9 @@ def test_transformers_tp_plan_trains_alike(tmp_path):
         with patched(is_patched):
             config = DistributedConfig(tp_size=2, fsdp_size=2)
             model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, distributed_config=config
+                folder,
+                distributed_config=config,
+                use_kernels=False,  # which come from the hub
             )
         assert shardwright.is_sharded(model) == is_patched
         ids = tokens_for(0, dist.get_rank() // 2, 64)

@@ -46,6 +46,7 @@ class Stored:
                 config=config,
                 dtype=self.dtype,
                 use_safetensors=True,
+                use_kernels=False,  # this copy never runs, so nothing need come from the hub
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that the report names them
             )
