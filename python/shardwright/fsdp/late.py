@@ -5,6 +5,7 @@ An optimizer may hold them already, so they stay whole on every rank, and get th
 
 import hashlib
 import json
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -18,11 +19,13 @@ from shardwright.fsdp.parameters import Site, own_modules, sites_of
 from shardwright.fsdp.unit import Unit
 
 _registrations = 0
+_watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
-def _count(*_: object) -> None:
+def _count(parent: nn.Module, *_: object) -> None:
+    """Only in sharded models: transformers makes a new ModuleList in each forward."""
     global _registrations
-    _registrations += 1
+    _registrations += id(parent) in _watched
 
 
 # Looking through a model at every step would cost more than the rest of a call.
@@ -70,6 +73,7 @@ def _is_whole(parameter: object) -> bool:
 def _late_sites(unit: Unit) -> Iterator[Site]:
     known = {*unit.sites, *unit.ignored}
     for module in own_modules(unit.modules):
+        _watched[id(module)] = module
         yield from (site for site in sites_of(module) if site not in known)
 
 
