@@ -58,3 +58,9 @@ def test_a_prompt_that_cannot_be_answered_is_named(tmp_path, rows, message):
     (tmp_path / "p.jsonl").write_text(lines(rows))
     with pytest.raises(InputError, match=message):
         read(tmp_path / "p.jsonl")
+
+
+def test_a_table_without_prompts_is_told_their_names_and_not_those_of_training_data(tmp_path):
+    (tmp_path / "p.csv").write_text("id,frage\n1,Wer?\n")
+    with pytest.raises(InputError, match="Name the prompts' column one of input_ids"):
+        read(tmp_path / "p.csv")

@@ -56,6 +56,12 @@ _MOST_NAMES_KEPT = 20
 
 
 class Columns:
+    how_to_name = (
+        'A row needs "messages", "conversations", "prompt" and "completion", "instruction" and '
+        '"output", "question" and "answer", "text", or "input_ids". Name other columns with '
+        "--columns, as in --columns question=Frage,answer=Antwort or --columns text=body."
+    )
+
     def __init__(self, flag_value: str | None) -> None:
         self._named = _parse_flag(flag_value or "")
         self._unseen = set(self._named)
@@ -150,7 +156,7 @@ class Columns:
             refuse_steps({self._our_name(name): name for name in names})
             raise InputError(
                 f"unknown kind of row, with the keys {quote(list(names))} (null values aside). "
-                + HOW_TO_NAME_COLUMNS
+                + self.how_to_name
             )
         named = {ours for ours, name in theirs.items() if normal_name(name) in self._named}
         most = max(len(named.intersection(kind)) for kind in kinds)
@@ -168,13 +174,6 @@ class Columns:
             is_meant = name in used or self._our_name(name) == _IGNORE
             if not is_meant and len(self._ignored) <= _MOST_NAMES_KEPT:
                 self._ignored[name] = None
-
-
-HOW_TO_NAME_COLUMNS = (
-    'A row needs "messages", "conversations", "prompt" and "completion", "instruction" and '
-    '"output", "question" and "answer", "text", or "input_ids". Name other columns with '
-    "--columns, as in --columns question=Frage,answer=Antwort or --columns text=body."
-)
 
 
 def _kinds_among(keys: set[str]) -> list[Kind]:

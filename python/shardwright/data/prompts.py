@@ -22,6 +22,8 @@ _MOST = 256
 
 
 class _PromptColumns(Columns):
+    how_to_name = f"Name the prompts' column one of {', '.join(_KEYS)}."
+
     def is_header(self, names: Iterable[str]) -> bool:
         return any(normal_name(name) in _KEYS for name in names)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from shardwright.data.columns import HOW_TO_NAME_COLUMNS, Columns
+from shardwright.data.columns import Columns
 from shardwright.data.limits import LINES_ABOVE_HEADER, LONGEST_HEADER
 from shardwright.data.place import Place, quote
 from shardwright.data.progress import warn
@@ -59,7 +59,7 @@ def find_header(
     number, line = above[0] if above else (1, "")
     raise Place(path, number).error(
         f"{quote(line)} names no columns that we know, and no header follows it. "
-        + HOW_TO_NAME_COLUMNS
+        + columns.how_to_name
     )
 
 
