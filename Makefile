@@ -18,8 +18,10 @@ LINT_PACKAGES := clang-format clang-$(LLVM_VERSION) clang-tidy-$(LLVM_VERSION)
 PROJECT := __import__("tomllib").load(open("pyproject.toml", "rb"))["project"]
 # pip would compile every module on one core.
 PIP := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
+# Debian 12's pip has no -C.
+SET := --config-settings
 INSTALL = CXX=$(COMPILER) $(BIN)/pip install --no-build-isolation --no-deps --verbose --editable . \
-  -C 'build.targets=shardwright-rank;_C' -C build.tool-args=-j$(shell nproc)
+  $(SET) 'build.targets=shardwright-rank;_C' $(SET) build.tool-args=-j$(shell nproc)
 CTEST := ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --timeout 600
 PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 ON_STAND_IN := SHARDWRIGHT_TEST_DEVICE=cuda STAND_IN_BUILD=$(BUILD) scripts/stand-in
@@ -30,8 +32,8 @@ NATIVE_FILES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 
 build: $(VENV)/.ready
 	scripts/install-system-packages $(BUILD_PACKAGES)
-	$(INSTALL) -C build-dir=$(BUILD) \
-	  -C cmake.define.SHARDWRIGHT_TESTS=ON -C cmake.define.SHARDWRIGHT_CUDA=$(CUDA)
+	$(INSTALL) $(SET) build-dir=$(BUILD) \
+	  $(SET) cmake.define.SHARDWRIGHT_TESTS=ON $(SET) cmake.define.SHARDWRIGHT_CUDA=$(CUDA)
 
 $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
 	scripts/install-system-packages $(BUILD_PACKAGES)
@@ -50,8 +52,8 @@ $(VENV)/.ready: $(VENV)/.runtime
 
 # Unless the tests' packages are there, it builds only what this machine runs.
 demo: $(if $(wildcard $(VENV)/.ready),build,$(VENV)/.runtime)
-	[ -f $(VENV)/.ready ] || CUDAARCHS=native $(INSTALL) -C build-dir=$(BUILD)-demo \
-	  -C cmake.define.SHARDWRIGHT_CUDA=$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA),OFF)
+	[ -f $(VENV)/.ready ] || CUDAARCHS=native $(INSTALL) $(SET) build-dir=$(BUILD)-demo \
+	  $(SET) cmake.define.SHARDWRIGHT_CUDA=$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA),OFF)
 	$(BIN)/shardwright train --model HuggingFaceTB/SmolLM2-135M-Instruct \
 	  --data examples/chat.jsonl --out runs/demo --nproc 2
 	$(BIN)/python examples/ask.py runs/demo/final "Who are you?"
