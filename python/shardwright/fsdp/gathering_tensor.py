@@ -70,8 +70,12 @@ class GatheringDTensor(DTensor):
         plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
         if func in (torch.autograd.grad, torch.autograd.backward):
             _check_not_differentiated(args[0], args[1] if args[1:] else kwargs.get("inputs"))
-        elif _needs_whole(name, args, kwargs, plain):
+        elif _needs_whole(name, args, kwargs, tensors, plain):
             return _run_on_whole(func, args, kwargs, plain)
+        elif plain and _only_reads(name, args, kwargs) and any(map(_is_partial, tensors)):
+            # DTensor would apply the scalar to each rank's term, but ranks' scalars may differ.
+            args, kwargs = tree_map_only(_is_partial, _reduced, (args, kwargs))
+            return func(*args, **kwargs)
         return _run_on_shards(name, func, args, kwargs, tensors, plain)
 
     @property
@@ -211,18 +215,44 @@ def _note_use(tensor: DTensor) -> None:
         vars(tensor)[ORIGIN_KEY].expect_gradient(tensor)
 
 
+def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+    return list(_tensors_in(args[:1] if in_place else [kwargs.get("out")]))
+
+
+def _only_reads(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return name not in _READ_NO_VALUES and not _written(name, args, kwargs)
+
+
+def _is_partial(value: object) -> bool:
+    return isinstance(value, GatheringDTensor) and any(one.is_partial() for one in value.placements)
+
+
+def _reduced(tensor: GatheringDTensor) -> Any:
+    return tensor.redistribute(
+        placements=[Replicate() if one.is_partial() else one for one in tensor.placements]
+    )
+
+
 def _needs_whole(
-    name: str, args: Sequence[Any], kwargs: dict[str, Any], plain: list[torch.Tensor]
+    name: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    tensors: list[torch.Tensor],
+    plain: list[torch.Tensor],
 ) -> bool:
     if name in _MAKE_NEW_VALUES:  # a fused loss makes room for the weight's gradient
         return _in_custom_function()
     if not plain or name in _READ_NO_VALUES:
         return False
-    in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-    if written := list(_tensors_in(args[:1] if in_place else [kwargs.get("out")])):
+    if written := _written(name, args, kwargs):
         return not isinstance(written[0], DTensor)
-    # A scalar is a setting, such as a rate, unless it is the loss.
-    return any(t.ndim > 0 or (t.requires_grad and torch.is_grad_enabled()) for t in plain)
+    if any(tensor.ndim > 0 for tensor in plain):
+        return True
+    # A scalar is a setting, such as a rate, unless it is the loss or meets a term of the loss.
+    return torch.is_grad_enabled() and any(
+        (tensor.ndim == 0 or _is_partial(tensor)) and tensor.requires_grad for tensor in tensors
+    )
 
 
 def _run_on_whole(

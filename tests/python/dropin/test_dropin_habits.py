@@ -72,6 +72,8 @@ READS = {
     "recomputed": lambda m, h: checkpoint(lambda h: h @ m.head.weight.T, h, use_reentrant=False),
     "custom function": lambda m, h: FusedHead.apply(h, m.head.weight) / 10,
     "penalty": lambda m, h: h.sin().mean() + sum(p.square().sum() for p in m.parameters()) / 10,
+    "weighted penalty": lambda m, h: h.detach().sin().mean().exp() * m.head.weight.square().sum(),
+    "weighted norm": lambda m, h: h.detach().cos().mean() * m.head.weight.square().sum().sqrt(),
 }
 TAILS = {
     "kept list": lambda m: shard([m.norm, m.head], reshard_after_forward=False),
