@@ -2,7 +2,9 @@
 
 Parsing libtorch takes far longer than checking a file, and clang-tidy reads only precompiled
 headers of its own version. So this makes one with the matching compiler. Some checks walk all of it
-for every file, so it leaves out the bodies of the libraries' functions, as clangd does.
+for every file, so it leaves out the bodies of the libraries' functions, as clangd does, and checks
+a layer as its unity build does, in one piece. That would hide a missing include, so each of its
+files must also compile alone.
 """
 
 import json
@@ -25,8 +27,9 @@ def preprocessor_flags(command: str) -> list[str]:
     )
 
 
-def sources_in(file: Path) -> list[Path]:
+def sources_in(entry: dict[str, str]) -> list[Path]:
     """A unity build compiles a file that includes a layer's."""
+    file = Path(entry["file"])
     if file.parent.name != "Unity":
         return [file]
     return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
@@ -39,13 +42,21 @@ def precompile(header: Path, flags: list[str], output: Path) -> list[str]:
     return ["-include-pch", str(output)]
 
 
+def passes(command: list[str]) -> bool:
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+    return result.returncode == 0
+
+
 def main() -> None:
     build = Path(sys.argv[1]).resolve()
     entries = json.loads((build / "compile_commands.json").read_text())
+    units = {source: Path(entry["file"]) for entry in entries for source in sources_in(entry)}
     flags = {
         source: preprocessor_flags(entry["command"])
         for entry in entries
-        for source in sources_in(Path(entry["file"]))
+        for source in sources_in(entry)
     }
     core, bindings = ROOT / "cmake/precompiled.cpp", ROOT / "python/bindings/module.cpp"
     listed = subprocess.run(
@@ -61,18 +72,20 @@ def main() -> None:
             (core, bindings),
         )
 
-        def check(file: Path) -> bool:
+        ours = f"--header-filter=^{ROOT}/(apps|include|python/bindings|src|tests)/"
+        checks, compiles = {}, []
+        for file in files:
             own = flags.get(file, flags[core])  # for the files that this build leaves out
             pch = bindings_pch if file.parent == bindings.parent else core_pch
-            ours = f"--header-filter=^{ROOT}/(apps|include|python/bindings|src|tests)/"
-            command = [f"clang-tidy-{LLVM}", "--quiet", ours, file, "--", *LANGUAGE, *own, *pch]
-            result = subprocess.run(command, capture_output=True, text=True)
-            if result.returncode != 0:
-                print(result.stdout or result.stderr, flush=True)
-            return result.returncode == 0
-
-        passed = list(threads.map(check, files))
-    print(f"clang-tidy: {sum(passed)} of {len(files)} files are clean")
+            options = [*LANGUAGE, *own, *pch]
+            unit = units.get(file, file)
+            tidy = [f"clang-tidy-{LLVM}", "--quiet", ours, str(unit)]
+            if unit != file:
+                tidy.append(f"--config-file={ROOT}/.clang-tidy")  # the build may lie elsewhere
+                compiles.append([f"clang++-{LLVM}", "-fsyntax-only", *options, str(file)])
+            checks[unit] = [*tidy, "--", *options]
+        passed = list(threads.map(passes, [*checks.values(), *compiles]))
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} checks of {len(files)} files pass")
     sys.exit(0 if all(passed) else 1)
 
 
