@@ -81,7 +81,7 @@ test-stand-in: stand-in
 	cmake --build $(BUILD) --parallel $(shell nproc)
 	$(CTEST) --tests-regex on_stand_in
 	$(BIN)/python scripts/check_sass.py $(BUILD)/libshardwright.so
-	STAND_IN_BUILD=$(BUILD) $(PYTEST) tests/python/test_stand_in.py
+	STAND_IN_BUILD=$(BUILD) $(PYTEST) -m '' tests/python/test_stand_in.py
 	$(ON_STAND_IN) $(PYTEST) -m gpu
 
 lint: build

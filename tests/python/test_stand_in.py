@@ -99,7 +99,9 @@ with torch.cuda.stream(torch.cuda.Stream()): x.sum()"""
     assert "RACE" in printed
 
 
-@pytest.mark.parametrize("card", ["A100", "RTX4090", "B200"])
+@pytest.mark.parametrize(
+    "card", ["A100", *(pytest.param(card, marks=pytest.mark.slow) for card in ("RTX4090", "B200"))]
+)
 def test_each_card_with_bf16_trains(packed, card):
     on_stand_in("--card", card, *packed.command(nproc=2))
     assert_steps_within_bf16(packed.steps(), packed.expected)
