@@ -27,9 +27,8 @@ def preprocessor_flags(command: str) -> list[str]:
     )
 
 
-def sources_in(entry: dict[str, str]) -> list[Path]:
+def sources_in(file: Path) -> list[Path]:
     """A unity build compiles a file that includes a layer's."""
-    file = Path(entry["file"])
     if file.parent.name != "Unity":
         return [file]
     return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
@@ -52,12 +51,8 @@ def passes(command: list[str]) -> bool:
 def main() -> None:
     build = Path(sys.argv[1]).resolve()
     entries = json.loads((build / "compile_commands.json").read_text())
-    units = {source: Path(entry["file"]) for entry in entries for source in sources_in(entry)}
-    flags = {
-        source: preprocessor_flags(entry["command"])
-        for entry in entries
-        for source in sources_in(entry)
-    }
+    flags = {Path(entry["file"]): preprocessor_flags(entry["command"]) for entry in entries}
+    units = {source: unit for unit in flags for source in sources_in(unit)}
     core, bindings = ROOT / "cmake/precompiled.cpp", ROOT / "python/bindings/module.cpp"
     listed = subprocess.run(
         ["git", "ls-files", "*.cpp"], cwd=ROOT, capture_output=True, text=True, check=True
@@ -67,7 +62,9 @@ def main() -> None:
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         core_pch, bindings_pch = threads.map(
             lambda source: precompile(
-                source.with_name("precompiled.h"), flags[source], build / f"tidy-{source.stem}.pch"
+                source.with_name("precompiled.h"),
+                flags[units[source]],
+                build / f"tidy-{source.stem}.pch",
             ),
             (core, bindings),
         )
@@ -75,10 +72,10 @@ def main() -> None:
         ours = f"--header-filter=^{ROOT}/(apps|include|python/bindings|src|tests)/"
         checks, compiles = {}, []
         for file in files:
-            own = flags.get(file, flags[core])  # for the files that this build leaves out
+            unit = units.get(file, file)
+            own = flags.get(unit, flags[core])  # for the files that this build leaves out
             pch = bindings_pch if file.parent == bindings.parent else core_pch
             options = [*LANGUAGE, *own, *pch]
-            unit = units.get(file, file)
             tidy = [f"clang-tidy-{LLVM}", "--quiet", ours, str(unit)]
             if unit != file:
                 tidy.append(f"--config-file={ROOT}/.clang-tidy")  # the build may lie elsewhere

@@ -74,8 +74,9 @@ def test_fp8_follows_transformers_and_hardly_depends_on_the_layout(job, tmp_path
         train(**job, **ADAMW, **layout)
         runs.append(metrics_of(job["out"]))
 
+    expected = reference_steps(load_model(job["model"]))
     for run in (runs[0], runs.pop()):
-        assert_steps_within_bf16(run, reference_steps(load_model(job["model"])))
+        assert_steps_within_bf16(run, expected)
 
     whole, split, bf16 = (run[0]["loss"] for run in runs)
     assert abs(split - whole) < abs(bf16 - whole)
