@@ -6,6 +6,12 @@ import pytest
 # With more threads than free cores, OpenMP's spinning makes tiny models many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# The command sets this before torch loads, which is too late in a fork of this process: the store's
+# threads would print among its lines. A command in a new process is left to set it for itself.
+with pytest.MonkeyPatch.context() as while_loading:
+    while_loading.setenv("TORCH_CPP_LOG_LEVEL", "ERROR")
+    import torch  # noqa: F401
+
 
 class Passes:
     """Lets a run that was cut short go on: see scripts/check-gpu."""

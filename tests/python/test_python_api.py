@@ -37,6 +37,13 @@ def test_train_is_the_command(job, tmp_path):
     assert losses(job["out"]) == losses(tmp_path / "command")
 
 
+def test_the_launcher_of_one_rank_loads_no_torch_once_the_tokens_are_cached(job, tmp_path):
+    train(**job | {"out": tmp_path / "earlier"}, steps=1)
+    script = "import sys, shardwright; shardwright.train({}); sys.exit('torch' in sys.modules)"
+    keywords = ", ".join(f"{name}='{value}'" for name, value in job.items())
+    subprocess.run([sys.executable, "-c", script.format(f"{keywords}, steps=1")], check=True)
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

@@ -97,6 +97,22 @@ def test_a_signal_ends_the_wait_for_other_hosts(two_hosts):
         assert "stopped while no rank was training" in training.wait(status=75)
 
 
+def test_a_lost_store_prints_nothing_of_its_own(two_hosts, tmp_path):
+    two_hosts |= dict(steps=10**6, dtype="fp32")
+    line = command("train", **two_hosts, node_rank=1)  # not a fork, which has loaded torch already
+    env = os.environ | {"SHARDWRIGHT_CACHE": str(tmp_path / "cache")}  # tokenizing loads it early
+    with (
+        Training(**two_hosts, node_rank=0) as first,
+        subprocess.Popen(line, env=env, stderr=subprocess.PIPE, text=True) as second,
+    ):
+        first.wait_for_step(2)
+        first.process.kill()
+        printed = second.communicate()[1]
+    assert second.returncode == 1, printed
+    assert only_error(printed).startswith(f"lost {HOST}, which holds the rendezvous")
+    assert "[c10d]" not in printed
+
+
 def test_ranks_of_an_outer_torchrun_must_agree_too(job):
     address, port = free_endpoint().split(":")
     shared = dict(WORLD_SIZE="2", MASTER_ADDR=address, MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwright.errors import InputError
 from shardwright.launch import slurm
+from shardwright.launch.torch_log import quiet_torch
 from shardwright.settings import Settings
 from shardwright.settings.devices import choose_device
 
@@ -53,8 +54,7 @@ class Placement:
 
 
 def place(settings: Settings, machine: dict[str, Any]) -> Placement:
-    # Read as torch loads. Its store would print a backtrace for each connection that it loses.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    quiet_torch()
     device = choose_device(settings.device, machine)
     fewest, most = settings.host_range
     outer = _outer_ranks() if settings.nproc is None and most == 1 else None

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.data import TokenFile
-from shardwright.data.inspection import first_targets
 from shardwright.data.tokenizer import added_tokens
 from shardwright.session.source import Model
 
@@ -34,6 +33,8 @@ def frozen_head_warning(model: Model, data: TokenFile) -> str | None:
     trains_head = any(name.endswith("lm_head") for name in (*lora.targets, *lora.train_modules))
     if not (lora.rank and model.has_weights) or trains_head:
         return None
+    from shardwright.data.inspection import first_targets  # loads torch
+
     names = added_tokens(model.tokens.folder())
     trained = {*lora.new_tokens, *(token for _, each in lora.trained_tokens for token in each)}
     eos = model.assets.config.get("eos_token_id")

@@ -12,6 +12,7 @@ from shardwright.errors import InputError, Stopped
 from shardwright.launch.feed import Event
 from shardwright.launch.placement import Placement, place
 from shardwright.launch.ranks import build_tables, check_in_rank, run_ranks
+from shardwright.launch.torch_log import quiet_torch
 from shardwright.run.dataset import open_prompts, prepare_data
 from shardwright.run.display import Display
 from shardwright.run.frozen_model import add_frozen_model
@@ -28,6 +29,7 @@ from shardwright.settings import Settings, flag_of, required
 
 def train(settings: Settings) -> None:
     started = time.monotonic()
+    quiet_torch()  # tokenizing loads it
     out = required(settings.out, "out")
     required(settings.data, "data")
     check_installed(settings.trackers)
