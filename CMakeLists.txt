@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(shardwright VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDWRIGHT_TESTS "Build the C++ tests" OFF)
-option(SHARDWRIGHT_UNITY "Compile each layer as one translation unit" ON)
+option(SHARDWRIGHT_UNITY "Compile each layer and test program as one translation unit" ON)
 option(SHARDWRIGHT_PYTHON "Build the Python extension" ON)
 
 set(CMAKE_CXX_STANDARD 20)

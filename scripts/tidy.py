@@ -3,14 +3,15 @@
 Parsing libtorch takes far longer than checking a file, and clang-tidy reads only precompiled
 headers of its own version. So this makes one with the matching compiler. Some checks walk all of it
 for every file, so it leaves out the bodies of the libraries' functions, as clangd does, and checks
-a layer as its unity build does, in one piece. That would hide a missing include, so each of its
-files must also compile alone.
+a layer or a test program as its unity build does, in one piece. That would hide a missing include,
+so each of its files must also compile alone.
 """
 
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,11 @@ def precompile(header: Path, flags: list[str], output: Path) -> list[str]:
     return ["-include-pch", str(output)]
 
 
+def tracked(pattern: str) -> list[str]:
+    command = ["git", "ls-files", pattern]
+    return subprocess.check_output(command, cwd=ROOT, text=True).split()
+
+
 def passes(command: list[str]) -> bool:
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
@@ -53,11 +59,12 @@ def main() -> None:
     entries = json.loads((build / "compile_commands.json").read_text())
     flags = {Path(entry["file"]): preprocessor_flags(entry["command"]) for entry in entries}
     units = {source: unit for unit in flags for source in sources_in(unit)}
+    without_pch = {Path(entry["file"]) for entry in entries if "cmake_pch" not in entry["command"]}
     core, bindings = ROOT / "cmake/precompiled.cpp", ROOT / "python/bindings/module.cpp"
-    listed = subprocess.run(
-        ["git", "ls-files", "*.cpp"], cwd=ROOT, capture_output=True, text=True, check=True
-    )
-    files = [ROOT / name for name in sys.argv[2:] or listed.stdout.split()]
+    files = [ROOT / name for name in sys.argv[2:] or tracked("*.cpp")]
+    for name in tracked("*.clang-tidy"):  # a unity file looks for them in the build
+        if (build / name).parent.exists():
+            shutil.copy(ROOT / name, build / name)
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         core_pch, bindings_pch = threads.map(
@@ -75,10 +82,9 @@ def main() -> None:
             unit = units.get(file, file)
             own = flags.get(unit, flags[core])  # for the files that this build leaves out
             pch = bindings_pch if file.parent == bindings.parent else core_pch
-            options = [*LANGUAGE, *own, *pch]
+            options = [*LANGUAGE, *own, *([] if unit in without_pch else pch)]
             tidy = [f"clang-tidy-{LLVM}", "--quiet", ours, str(unit)]
             if unit != file:
-                tidy.append(f"--config-file={ROOT}/.clang-tidy")  # the build may lie elsewhere
                 compiles.append([f"clang++-{LLVM}", "-fsyntax-only", *options, str(file)])
             checks[unit] = [*tidy, "--", *options]
         passed = list(threads.map(passes, [*checks.values(), *compiles]))

@@ -20,6 +20,7 @@ target_include_directories(stand_in_device SYSTEM PRIVATE "${SHARDWRIGHT_TORCH_R
 
 stand_in_library(stand_in_aten aten/attention.cpp aten/flop.cpp aten/operators.cpp aten/substitutes.cpp)
 shardwright_use_flags(stand_in_aten)
+shardwright_compile_as_one(stand_in_aten)
 target_link_libraries(stand_in_aten PRIVATE shardwright_cuda)
 set_target_properties(stand_in_aten PROPERTIES DEFINE_SYMBOL "")  # the precompiled header has none
 
