@@ -27,8 +27,8 @@ PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 ON_STAND_IN := SHARDWRIGHT_TEST_DEVICE=cuda STAND_IN_BUILD=$(BUILD) scripts/stand-in
 NATIVE_FILES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 
-.PHONY: build demo recipe test stand-in test-stand-in lint format bench sanitize soak fuzz \
-  test-clusters test-newest-torch check-install check-gpu carry
+.PHONY: build demo recipe test test-slow stand-in test-stand-in lint format bench sanitize soak \
+  fuzz test-clusters test-newest-torch check-install check-gpu carry
 
 build: $(VENV)/.ready
 	scripts/install-system-packages $(BUILD_PACKAGES)
@@ -65,9 +65,15 @@ recipe: build
 test: build
 	scripts/install-system-packages $(TEST_PACKAGES)
 	cmake --build $(BUILD) --parallel $(shell nproc)
+	@# Where Python is told to write no bytecode, each process would compile the package again.
+	$(BIN)/python -m compileall -q python
 	$(CTEST)
 	CXX=$(COMPILER) STAND_IN_BUILD=$(BUILD) $(PYTEST)
-	if [ -d $(BUILD)/stand-in ]; then $(ON_STAND_IN) $(PYTEST) -m quick; fi
+	if [ -d $(BUILD)/stand-in ]; then $(ON_STAND_IN) $(PYTEST) -m 'quick and not other_ranks'; fi
+
+test-slow: build
+	cmake --build $(BUILD) --parallel $(shell nproc)
+	STAND_IN_BUILD=$(BUILD) $(PYTEST) -m slow
 
 test-clusters: build
 	scripts/install-system-packages $(TEST_PACKAGES) $(CLUSTER_PACKAGES)

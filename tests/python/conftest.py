@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,8 @@ import pytest
 
 # With more threads than free cores, OpenMP's spinning makes tiny models many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# At the default of 700, walking the objects of torch and transformers takes an eighth of the time.
+gc.set_threshold(100_000)
 
 # The command sets this before torch loads, which is too late in a fork of this process: the store's
 # threads would print among its lines. A command in a new process is left to set it for itself.
@@ -40,6 +43,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if path := config.getoption("passed"):
         config.pluginmanager.register(Passes(path))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a collection in a fork would copy every page that it shares
 
 
 @pytest.fixture(scope="session", autouse=True)

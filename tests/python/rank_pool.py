@@ -46,10 +46,11 @@ PRELOADED = [
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs SHARDWRIGHT_TEST_DEVICE=cuda")
 
 
-def on_ranks(*counts, spoils=False):
+def on_ranks(*counts, slow=(), spoils=False):
     """Makes a test that runs the function on every rank, once for each count of ranks.
 
-    With `spoils`, the case leaves its processes unfit for another.
+    The counts in `slow` get that mark. With `spoils`, the case leaves its processes unfit for
+    another.
     """
 
     def decorate(body):
@@ -62,7 +63,11 @@ def on_ranks(*counts, spoils=False):
             for name in ("pools", "ranks", *inspect.signature(body).parameters)
         )
         is_quick = body.__module__.removeprefix("test_dropin_") in QUICK_FILES
-        cases = [pytest.param(n, marks=[pytest.mark.quick] * (is_quick and n == 2)) for n in counts]
+        on_two = [pytest.mark.quick] * is_quick
+        cases = [
+            pytest.param(n, marks=on_two if n == 2 else pytest.mark.other_ranks) for n in counts
+        ]
+        cases += [pytest.param(n, marks=[pytest.mark.slow, pytest.mark.other_ranks]) for n in slow]
         return pytest.mark.gpu(pytest.mark.parametrize("ranks", cases)(test))
 
     return decorate
@@ -164,6 +169,7 @@ def _serve(rank, ranks, store, pipe):
         timeout=datetime.timedelta(seconds=DEADLINE_S),
     )
     gc.freeze()  # a collection would copy every page that the fork shares
+    gc.set_threshold(100_000)  # as conftest.py does
     while case := pipe.recv():
         module, name, arguments = case
         try:

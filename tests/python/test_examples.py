@@ -128,6 +128,7 @@ def test_the_grpo_example_takes_its_steps(tmp_path):
     assert printed.count(" reward ") == 2
 
 
+@pytest.mark.slow
 @needs_the_hub
 def test_the_lora_recipe_starts(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)

@@ -81,7 +81,7 @@ def weights_of(session, folder):
         ),
     ],
 )
-@on_ranks(1, 4)
+@on_ranks(1, 2, 4)
 def test_each_matrix_moves_as_under_torchs_muon(models, tmp_path, family, implementation):
     mesh = dict(replicas=2) if dist.get_world_size() == 4 and family != "llama" else {}
     if mesh and implementation == "native" and family in ("qwen3_moe", "gpt_oss"):

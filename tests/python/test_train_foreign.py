@@ -23,12 +23,15 @@ from training import (
     random_rows,
     reference_run,
     save_model,
+    slow,
     train,
     write_rows,
 )
 
 ROWS = random_rows(24)
 STEPS = dict(steps=3, global_batch=3, seq_len=32, shuffle="false", **ADAMW)
+# test_session.py trains every family, on ranks that are started once.
+MARKS = dict(gemma2=quick, gpt_neox=pytest.param, lfm2=pytest.param)
 
 
 @pytest.fixture
@@ -47,7 +50,7 @@ def assert_same_files(actual, expected):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [quick(each) if each == "gemma2" else each for each in FOREIGN])
+@pytest.mark.parametrize("family", [MARKS.get(each, slow)(each) for each in FOREIGN])
 def test_packed_rows_on_two_ranks_give_one_processs_result(tmp_path, job, family):
     model = save_foreign(tmp_path / "model", family)
     printed = train(model=model, nproc=2, **job)

@@ -19,6 +19,7 @@ from training import (
     random_rows,
     reference_run,
     save_model,
+    slow,
     summed_loss,
     train,
     write_rows,
@@ -30,7 +31,7 @@ IN_ORDER = dict(no_pack=True, no_shuffle=True)
 ROWS = random_rows(20)
 
 
-@pytest.mark.parametrize("nproc", [1, quick(2), 3, 4])
+@pytest.mark.parametrize("nproc", [1, quick(2), 3, slow(4)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_on_each_number_of_ranks(job, tmp_path, family, nproc):
     job["model"] = save_model(

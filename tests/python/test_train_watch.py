@@ -71,6 +71,7 @@ def test_required_sharp_stops_the_job_and_names_what_conflicts(job):
     assert "--sharp require conflicts with --reduce exchange" in error
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_STAND_IN, reason="it would take many minutes to move these gigabytes")
 def test_doctor_measures_each_group_of_the_mesh():
     printed = shardwright("doctor", nproc=4, replicas=2, context_parallel=2, sharp="auto")

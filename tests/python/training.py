@@ -18,6 +18,7 @@ import transformers
 
 from shardwright import cli
 from shardwright._extension import native
+from shardwright.run import train as _train  # noqa: F401  (so that no fork has to load it)
 
 DEVICE = os.environ.get("SHARDWRIGHT_TEST_DEVICE", "cpu")
 ON_STAND_IN = "STAND_IN_FOLDER" in os.environ
@@ -165,6 +166,10 @@ ADAMW = dict(lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1, clip=0.7, warmup_step
 
 def quick(*values):
     return pytest.param(*values, marks=pytest.mark.quick)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def save_model(folder, family="smollm2", dtype=torch.float32, max_shard_size="1GB", **changes):

@@ -90,7 +90,7 @@ def shard_tail(model, tail):
 
 
 @pytest.mark.parametrize("read", READS)
-@on_ranks(2, 4)
+@on_ranks(2, slow=[4])
 def test_a_weight_may_be_read_outside_its_modules_call(read):
     def inside(model, rank):
         return model(batch(rank), READS[read]).square().mean()
