@@ -23,7 +23,8 @@ SET := --config-settings
 INSTALL = CXX=$(COMPILER) $(BIN)/pip install --no-build-isolation --no-deps --verbose --editable . \
   $(SET) 'build.targets=shardwright-rank;_C' $(SET) build.tool-args=-j$(shell nproc)
 CTEST := ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --timeout 600
-PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+# Sorted by their number of tests, the longest files would come last and leave a core idle.
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 ON_STAND_IN := SHARDWRIGHT_TEST_DEVICE=cuda STAND_IN_BUILD=$(BUILD) scripts/stand-in
 NATIVE_FILES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 
