@@ -16,6 +16,7 @@ target_compile_options(fuzzed_readers PUBLIC
 
 foreach(reader manifest safetensors)
   add_executable(${reader}_fuzzer EXCLUDE_FROM_ALL ${reader}_fuzzer.cpp)
-  target_link_libraries(${reader}_fuzzer PRIVATE fuzzed_readers)
+  # The library supplies whatever the readers call in other files.
+  target_link_libraries(${reader}_fuzzer PRIVATE fuzzed_readers shardwright)
   target_link_options(${reader}_fuzzer PRIVATE -fsanitize=fuzzer,${sanitizers})
 endforeach()
