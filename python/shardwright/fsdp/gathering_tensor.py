@@ -16,6 +16,7 @@ from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_map_only
 
 from shardwright.errors import InputError
+from shardwright.fsdp import mixed_lists
 from shardwright.fsdp.origin import ORIGIN_KEY, Origin, origin_of
 
 _as_plain_dtensor = torch._C.DisableTorchFunctionSubclass
@@ -70,6 +71,8 @@ class GatheringDTensor(DTensor):
         plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
         if func in (torch.autograd.grad, torch.autograd.backward):
             _check_not_differentiated(args[0], args[1] if args[1:] else kwargs.get("inputs"))
+        elif plain and mixed_lists.is_mixed(name, args):
+            return mixed_lists.run_on_each_kind(func, args, kwargs)
         elif _needs_whole(name, args, kwargs, tensors, plain):
             return _run_on_whole(func, args, kwargs, plain)
         elif plain and _only_reads(name, args, kwargs) and any(map(_is_partial, tensors)):
@@ -246,7 +249,8 @@ def _needs_whole(
     if not plain or name in _READ_NO_VALUES:
         return False
     if written := _written(name, args, kwargs):
-        return not isinstance(written[0], DTensor)
+        # What is written to a gathered copy would be lost.
+        return not any(isinstance(tensor, DTensor) for tensor in written)
     if any(tensor.ndim > 0 for tensor in plain):
         return True
     # A scalar is a setting, such as a rate, unless it is the loss or meets a term of the loss.

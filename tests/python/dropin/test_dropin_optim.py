@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from twin import Stack, Twin, assert_close, batch, plain_loss, shard_blocks
+from torch.distributed._composable import replicate
+from twin import Stack, Twin, assert_close, batch, plain_loss, shard, shard_blocks
 
 import shardwright
 from rank_pool import DEVICE, on_ranks
@@ -34,6 +35,38 @@ def test_adamw_with_groups_a_schedule_and_clipping_matches_pytorchs():
             optimizer.zero_grad()
             schedule.step()
     twin.assert_same_weights()
+
+
+OVER_LISTS = {
+    "ours": lambda each: shardwright.optim.AdamW(each, lr=0.1, eps=1e-3),
+    "foreach": lambda each: torch.optim.SGD(each, lr=0.1, weight_decay=0.1, foreach=True),
+    "fused": lambda each: torch.optim.AdamW(each, lr=0.1, eps=1e-3, fused=True),
+    "foreach with state": lambda each: torch.optim.AdamW(each, foreach=True),
+}
+
+
+@pytest.mark.parametrize("kind", OVER_LISTS)
+@pytest.mark.parametrize("order", [1, -1], ids=["whole first", "sharded first"])
+@on_ranks(2)
+def test_a_list_of_sharded_and_whole_parameters_is_all_updated_or_refused(kind, order):
+    def apply(model):
+        shard(*model.blocks)
+        replicate(model)
+
+    twin = Twin(Stack(), apply)
+    twin.backward()
+    ours, theirs = (
+        OVER_LISTS[kind](list(m.parameters())[::order]) for m in (twin.model, twin.copy)
+    )
+    if kind == "foreach with state":  # its moments are plain DTensors
+        with pytest.raises(RuntimeError, match=r"got mixed torch\.Tensor and DTensor"):
+            ours.step()
+        return
+    ours.step()
+    theirs.step()
+    twin.assert_same_weights()
+    norms = (nn.utils.get_total_norm(m.parameters(), foreach=True) for m in (twin.model, twin.copy))
+    assert_close(*norms)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
