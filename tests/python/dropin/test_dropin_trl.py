@@ -11,7 +11,7 @@ import torch.distributed as dist
 from test_dropin_clients import LLAMA, let_accelerate_shard_on_cpu, make, token_ids
 
 import shardwright
-from rank_pool import DEVICE, PRELOADED, on_ranks
+from rank_pool import DEVICE, ON_STAND_IN, PRELOADED, on_ranks
 
 STEPS = 3
 GLOBAL_BATCH = 4
@@ -70,6 +70,8 @@ def train(case, folder, ranks):
     import peft
     import trl
 
+    if ON_STAND_IN:  # which cannot run Triton
+        mock.patch("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False).start()
     settings, arguments = {}, {}
     if ranks > 1:
         settings |= dict(fsdp=True, fsdp_config={"version": 2})
@@ -83,7 +85,9 @@ def train(case, folder, ranks):
         )
     config = getattr(trl, f"{case.method}Config")(
         folder,
-        use_cpu=DEVICE == "cpu" or ranks == 1,
+        use_cpu=DEVICE == "cpu",
+        # On CUDA it would fetch kernels from the hub, and spread a reference over all GPUs.
+        model_init_kwargs=dict(use_kernels=False, device_map=None),
         bf16=False,
         max_steps=STEPS,
         per_device_train_batch_size=GLOBAL_BATCH // ranks,
@@ -97,6 +101,7 @@ def train(case, folder, ranks):
         report_to=[],
         **settings,
     )
+    config._n_gpu = min(config.n_gpu, 1)  # or one process would take all GPUs
     torch.manual_seed(0)
     trainer = getattr(trl, f"{case.method}Trainer")(
         case.model,
@@ -123,7 +128,7 @@ def case(method, lora, recompute, model_folder):
 @pytest.fixture
 def expected(case, tmp_path):
     """In a process of its own, since accelerate's state is global."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
     context.set_forkserver_preload(PRELOADED)
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(train_alone, case, tmp_path / "alone").result()

@@ -1,5 +1,7 @@
 #include "stand_in/aten/substitutes.h"
 
+#include <ATen/ops/convolution.h>
+
 namespace stand_in {
 namespace {
 
@@ -20,6 +22,20 @@ void histogram(const Call& call) {
       call.tensor("self")
           .to(at::kDouble)
           .histc(call["bins"].toInt(), call["min"].toScalar(), call["max"].toScalar()));
+}
+
+void convolution(const Call& call) {
+  const auto sizes = [&](const char* name) { return call[name].toIntVector(); };
+  const at::Tensor x = call.tensor("self");
+  const at::Tensor weight = call.tensor("weight");
+  call.result(0).copy_(at::convolution(x, weight, call.tensor("bias"), sizes("stride"),
+                                       sizes("padding"), sizes("dilation"), /*transposed=*/false,
+                                       /*output_padding=*/0, x.size(1) / weight.size(1)));
+}
+
+/// The CPU's reads a buffer that CUDA's forward leaves empty.
+void log_sigmoid_backward(const Call& call) {
+  call.result(0).copy_(call.tensor("self").neg().sigmoid().mul(call.tensor("grad_output")));
 }
 
 /// As [rows, width].
@@ -53,6 +69,9 @@ const std::map<std::string, Substitute>& substitutes() {
       {"aten::addmm.dtype", added_product},
       {"aten::addmm.dtype_out", added_product},
       {"aten::histc", histogram},
+      {"aten::_conv_depthwise2d", convolution},
+      {"aten::cudnn_convolution", convolution},
+      {"aten::log_sigmoid_backward", log_sigmoid_backward},
       {"aten::_fused_rms_norm_backward", rms_norm_backward},
       {"aten::_flash_attention_forward", attention_forward},
       {"aten::_flash_attention_backward", attention_backward},
