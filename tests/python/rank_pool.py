@@ -73,12 +73,17 @@ def on_ranks(*counts, slow=(), spoils=False):
     return decorate
 
 
+def process_context():
+    context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
+    context.set_forkserver_preload(PRELOADED)
+    return context
+
+
 class Pools:
     def __init__(self, tmp_path_factory):
         self._tmp_path_factory = tmp_path_factory
         self._pools = {}
-        self._context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
-        self._context.set_forkserver_preload(PRELOADED)
+        self._context = process_context()
 
     def run(self, ranks, case, spoils):
         if DEVICE == "cuda" and not torch.cuda.is_available():

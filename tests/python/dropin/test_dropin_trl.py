@@ -1,6 +1,5 @@
 """TRL's trainers on two ranks of our engine, against the same trainers in one process."""
 
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 from unittest import mock
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from test_dropin_clients import LLAMA, let_accelerate_shard_on_cpu, make, token_ids
 
 import shardwright
-from rank_pool import DEVICE, ON_STAND_IN, PRELOADED, on_ranks
+from rank_pool import DEVICE, ON_STAND_IN, on_ranks, process_context
 
 STEPS = 3
 GLOBAL_BATCH = 4
@@ -128,9 +127,7 @@ def case(method, lora, recompute, model_folder):
 @pytest.fixture
 def expected(case, tmp_path):
     """In a process of its own, since accelerate's state is global."""
-    context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
-    context.set_forkserver_preload(PRELOADED)
-    with ProcessPoolExecutor(1, context) as process:
+    with ProcessPoolExecutor(1, process_context()) as process:
         return process.submit(train_alone, case, tmp_path / "alone").result()
 
 
