@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint
 
 from foreign import save_foreign
-from rank_pool import ON_STAND_IN, on_ranks
+from rank_pool import on_ranks
 from sessions import Reference, check_backward, make_rows, on_first_rank, open_session
 from shardwright._extension import native
 from shardwright.convert.export import export
@@ -71,14 +71,7 @@ def weights_of(session, folder):
     [
         *((family, "native") for family in ("llama", "phi3", "gpt_oss")),
         pytest.param("qwen3_moe", "native", marks=pytest.mark.quick),
-        *((family, "transformers") for family in ("gpt2", "phi3", "gpt_oss")),
-        pytest.param(
-            "qwen3_5",
-            "transformers",
-            marks=pytest.mark.skipif(
-                ON_STAND_IN, reason="it cannot run ATen's depthwise convolution"
-            ),
-        ),
+        *((family, "transformers") for family in ("gpt2", "phi3", "gpt_oss", "qwen3_5")),
     ],
 )
 @on_ranks(1, 2, 4)
